@@ -8,23 +8,21 @@ from flaudit.records import rounded
 from flaudit.roundlog import State
 from flaudit.simulation.training import Trainer
 
+Report = dict[str, float]
 _EXAMPLES = 128  # A shard is in random order. Testing on all of it would slow a round by a sixth.
 
 
-def report(trainer: Trainer, start: State, shard: Examples) -> dict[str, float]:
-    """Return the mean loss of the training just done; with it, a recommender's examples or a classifier's test."""
-    is_sessions = shard.inputs.dtype.kind == "i"
-    numbers = {"loss": trainer.mean_loss} | ({} if is_sessions else _tested(trainer, start, shard))
-    finite = {name: rounded(one) for name, one in numbers.items() if np.isfinite(one)}
-    return finite | {"examples": len(shard.labels)} if is_sessions else finite
-
-
-def _tested(trainer: Trainer, start: State, shard: Examples) -> dict[str, float]:
-    """Return the global model's loss and accuracy on clean local data."""
+def about_data(trainer: Trainer, start: State, shard: Examples) -> Report:
+    """Return a recommender's number of examples, or the global model's loss and accuracy on clean local data."""
+    if shard.inputs.dtype.kind == "i":
+        return {"examples": len(shard.labels)}
     trainer.load(start)
     inputs, labels = shard.take(slice(_EXAMPLES))
     logits = trainer.logits(inputs)
-    return {
-        "inference_loss": float(torch.nn.functional.cross_entropy(torch.from_numpy(logits), torch.from_numpy(labels))),
-        "accuracy": float(np.mean(logits.argmax(axis=1) == labels)),
-    }
+    loss = torch.nn.functional.cross_entropy(torch.from_numpy(logits), torch.from_numpy(labels))
+    return finite(inference_loss=float(loss), accuracy=float(np.mean(logits.argmax(axis=1) == labels)))
+
+
+def finite(**numbers: float) -> Report:
+    """Return those of the numbers that a log can hold."""
+    return {name: rounded(one) for name, one in numbers.items() if np.isfinite(one)}

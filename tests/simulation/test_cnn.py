@@ -1,11 +1,18 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
 from flaudit.datasets import Dataset, Examples
+from flaudit.errors import InsufficientEvidenceError
 from flaudit.model.export import manifest_of
 from flaudit.roundlog import Layout
-from flaudit.simulation.cnn import CnnTrainer, fastest_trainer
-from flaudit.simulation.models import build_model
+from flaudit.simulation.cnn import Block, CnnTrainer
+from flaudit.simulation.models import build_model, fastest_trainer
 from flaudit.simulation.run import simulate
 from flaudit.simulation.settings import Federation
 from flaudit.simulation.training import Trainer, batches
@@ -20,14 +27,14 @@ def setting(architecture, shape):
     return model, Layout(manifest_of(model)), dataset
 
 
-@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 16, 12), (2, 9, 8)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 16, 13), (2, 9, 8)], ids=str)
 @pytest.mark.parametrize("is_constrained", [False, True])
 def test_written_out_gradients_are_autograds(shape, is_constrained):
     model, layout, dataset = setting("cnn", shape)
     start = layout.pack({name: tensor.numpy() for name, tensor in model.state_dict().items()})
     allowed = (np.arange(layout.size) % 3 > 0).astype(np.float32)
     options = {"momentum": 0.9, "pull": 0.5, "allowed": allowed} if is_constrained else {}
-    fast, plain = fastest_trainer(model, layout, dataset), Trainer(model, layout)
+    fast, plain = fastest_trainer(model, layout), Trainer(model, layout)
     update, expected = (
         one.train(start, batches(dataset.train, 1, 16, np.random.default_rng(0)), 0.05, **options)
         for one in (fast, plain)
@@ -40,9 +47,41 @@ def test_written_out_gradients_are_autograds(shape, is_constrained):
         assert np.linalg.norm(update[span] - expected[span]) < 1e-3 * np.linalg.norm(expected[span])
 
 
-@pytest.mark.parametrize(("architecture", "width"), [("cnn", 18), ("cnn", 17), ("tiny", 16), ("mlp", 16)])
-def test_other_models_keep_autograd(architecture, width):
-    assert type(fastest_trainer(*setting(architecture, (1, 16, width)))) is Trainer
+def test_a_block_is_torchs_for_any_shape():
+    torch.manual_seed(0)
+    for channels, height, width in [(1, 1, 1), (5, 2, 7), (1, 3, 2), (8, 14, 14), (3, 33, 5), (2, 4, 47)]:
+        layer, inputs = nn.Conv2d(channels, 8, 5, padding=2), torch.randn(3, channels, height, width).requires_grad_()
+        tensors, expected = [inputs, *layer.parameters()], nn.MaxPool2d(2, ceil_mode=True)(layer(inputs)).relu()
+        block, passed = Block(*(one.detach().numpy() for one in tensors)), torch.randn_like(expected)
+        np.testing.assert_allclose(block.outputs, expected.detach(), atol=1e-5)
+        gradients = block.backward(passed.numpy(), to_inputs=True)
+        for ours, theirs in zip(gradients, torch.autograd.grad(expected, tensors, passed), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def test_no_loop_leaves_its_arrays():
+    script = """
+import numpy as np
+from flaudit.simulation.cnn import Block
+for channels, height, width in [(1, 1, 1), (2, 3, 2), (1, 4, 6), (3, 2, 5)]:
+    shapes = (1, channels, height, width), (4, channels, 5, 5), 4
+    block = Block(*(np.random.default_rng(0).random(shape, np.float32) for shape in shapes))
+    print(block.backward(block.outputs, to_inputs=True)[0].any())
+"""
+    checked = os.environ | {"NUMBA_DISABLE_JIT": "1"}  # Without the compiler, NumPy checks every index.
+    done = subprocess.run([sys.executable, "-c", script], env=checked, capture_output=True)
+    assert done.stdout.split() == [b"True"] * 4, done.stderr
+
+
+@pytest.mark.parametrize("architecture", ["tiny", "mlp", "resnet"])
+def test_other_models_keep_autograd(architecture):
+    assert type(fastest_trainer(*setting(architecture, (1, 16, 16))[:2])) is Trainer
+
+
+def test_divergence_is_an_error_without_warnings(tmp_path, recwarn):
+    with pytest.raises(InsufficientEvidenceError, match="diverged"):
+        simulate(tmp_path / "run.h5", Federation(architecture="cnn", clients=4, per_round=2, rounds=9, lr=1e30))
+    assert not [one for one in recwarn if one.category is RuntimeWarning]
 
 
 def test_log_does_not_depend_on_threads(tmp_path):

@@ -30,5 +30,5 @@ def test_reporting_changes_no_weight(tmp_path, monkeypatch):
             return log.rounds[3].model
 
     reporting = trained()
-    monkeypatch.setattr(loop, "report", lambda *_: None)
+    monkeypatch.setattr(loop, "about_data", lambda *_: {})
     assert trained() == reporting
