@@ -7,6 +7,7 @@ filtered updates become attack rounds or attackers; `judge_rounds` and `judge_cl
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -107,11 +108,11 @@ def unscreened(screenings: Iterable[Screening], rounds: Iterable[int]) -> Iterat
 
 def _grams(scan: Scan) -> Iterator[tuple[int, list[str], Matrix]]:
     measurable = is_measurable(scan)
-    for number, group in groupby((one for one in scan.updates() if measurable[one[0]]), lambda one: one[1]):
+    for number, group in groupby((one for one in scan.updates() if measurable[one.row]), attrgetter("round")):
         updates = list(group)
         if len(updates) >= _MIN_UPDATES:
-            sketches = np.array([scan.sketch(row) for row, _, _ in updates], np.float64)
-            yield number, [scan.log.participant(number, at).client for _, _, at in updates], sketches @ sketches.T
+            sketches = np.array([scan.sketch(one.row) for one in updates], np.float64)
+            yield number, [one.sender.client for one in updates], sketches @ sketches.T
 
 
 def _highest(scores: Matrix, count: int) -> list[bool]:

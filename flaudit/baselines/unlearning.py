@@ -1,6 +1,7 @@
 """Published repairs that need only the log. Each is told whom to forget, and leaves buffers as they are."""
 
 from collections.abc import Collection, Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -48,7 +49,7 @@ def fast_fedul(log: RoundLog, released: int, clients: Collection[str], skew: flo
 
 
 def _rounds_until(log: RoundLog, released: int) -> Iterator[Round]:
-    return (record for record in list(log.rounds.values())[1:] if record.round <= released)
+    return (record for record in islice(log.rounds.values(), 1, None) if record.round <= released)
 
 
 def contribution(log: RoundLog, record: Round, clients: Collection[str]) -> Vector:

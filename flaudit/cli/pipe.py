@@ -34,14 +34,15 @@ def wants_stream(as_json: bool) -> bool:
 def send(findings: "Findings", *, as_json: bool, fail_on_findings: bool = False) -> None:
     """Write the stream, or a summary on a terminal, and exit with the status that the findings call for."""
     from flaudit.cli.summary import summarise
-    from flaudit.findings import dump_findings
     from flaudit.findings.schema import Repair, Step
+    from flaudit.findings.stream import pieces_of
 
     if wants_stream(as_json):
-        write_bytes(dump_findings(findings))
+        for piece in pieces_of(findings):
+            write_bytes(piece)
     else:
         write_lines(summarise(findings))
-    last_step = [record for record in findings.records if isinstance(record, Step)][-1]
+    *_, last_step = findings.ever(Step)
     failures = [one for one in findings.of(Repair) if one.status == "failed" and last_step.command == "repair"]
     for failure in failures:
         say(f"no model was written. {failure.reason}")

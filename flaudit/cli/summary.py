@@ -1,5 +1,6 @@
 """Findings in a few lines, for a person."""
 
+import heapq
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
@@ -54,10 +55,11 @@ def _facts(findings: Findings) -> Iterator[tuple[str, str]]:
 
 
 def _shifts(findings: Findings) -> list[tuple[object, ...]]:
-    changes = [(one, one.difference) for one in findings.of(Similarity) if one.difference is not None]
-    if not changes or findings.step("detect-rounds") is not None:
+    if findings.step("detect-rounds") is not None:
         return []
-    largest = sorted(changes, key=lambda change: change[1].euclidean)[:10]
+    changes = ((one, one.difference) for one in findings.each(Similarity) if one.difference is not None)
+    if not (largest := heapq.nsmallest(10, changes, key=lambda change: change[1].euclidean)):
+        return []
     names = ("cosine", "euclidean", "jensen_shannon")
     return [
         ("Largest shifts", "Cosine", "Euclidean", "Jensen-Shannon"),

@@ -13,7 +13,7 @@ from flaudit.roundlog.schema import Participant
 
 def unclipped_updates(log: RoundLog, findings: Findings, bound: float) -> Iterator[tuple[int, str]]:
     """Yield the round and the client of each update that counted for more than the bound allows."""
-    known = {(one.round, one.client): one.norm for one in findings.of(Push)}
+    known = {(one.round, one.client): one.norm for one in findings.each(Push)}
     slack = 1 + max(1e-3, log.layout.precision)
     for number, record in tracked(log.rounds.items(), "measuring updates", len(log.rounds)):
         stored = [(at, one) for at, one in record.aggregated if one.update is not None]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, date
+from datetime import UTC, date, datetime
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -91,9 +91,14 @@ class Facts:
         return rounds
 
     @cached_property
+    def times(self) -> dict[int, datetime]:
+        """The time of each dated round."""
+        return {number: one.time for number, one in self.log.rounds.items() if one.time}
+
+    @cached_property
     def days(self) -> dict[int, date]:
         """The day of each dated round, in UTC."""
-        return {number: one.time.astimezone(UTC).date() for number, one in self.log.rounds.items() if one.time}
+        return {number: time.astimezone(UTC).date() for number, time in self.times.items()}
 
     @cached_property
     def unattended_rounds(self) -> list[int]:
@@ -111,7 +116,7 @@ class Facts:
     @cached_property
     def suspects(self) -> list[ClientFinding]:
         """The flagged clients. Without a backdoor there are none, whatever a method flagged."""
-        return [one for one in self.findings.of(ClientFinding) if one.flagged and self.verdict == "backdoor"]
+        return [one for one in self.findings.each(ClientFinding) if one.flagged and self.verdict == "backdoor"]
 
     @cached_property
     def attack_rounds(self) -> list[int]:
@@ -134,7 +139,7 @@ class Facts:
 
     def side_of(self, number: int, limit: Period) -> Literal["before", "after", "same-day", "undated"]:
         """Return where a round lies in relation to a date."""
-        time = self.log.rounds[number].time
+        time = self.times.get(number)
         if time is None:
             return "undated"
         return "before" if time < limit.start else "after" if time >= limit.end else "same-day"

@@ -1,6 +1,6 @@
 """The things to be judged: single updates or, where the log has none, steps of the global model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import pairwise
@@ -16,6 +16,7 @@ from flaudit.forensics.scan import Scan
 Numbers = NDArray[np.float64]
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+_Entry = tuple[int, int, int, float, float, int]  # The first six fields of `Changes`.
 
 MIN_CHANGES = 8
 """With fewer, there are no peers to stand out from."""
@@ -98,16 +99,16 @@ def updates_of(scan: Scan) -> Changes:
     log, settings = scan.log, scan.log.run.aggregation
     usable = is_measurable(scan) & (scan.rows["norm"] > 0)
     senders: dict[str, int] = {}
-    entries = []
-    for row, number, position in scan.updates():
-        participants = log.rounds[number].participants or ()
-        one = participants[position]
-        weight = abs(one.weight) if one.weight else 1 / len(participants)
-        # Adam's steps have about the length of an update, whatever its learning rate.
-        gain = 1.0 if settings.optimizer == "adam" else settings.lasting_gain(scan.released - number)
-        if usable[row]:
-            entries.append((row, number, senders.setdefault(one.client, len(senders)), weight * gain, 0.0, row))
-    return _changes(scan, entries, UPDATES.peer_rounds)
+
+    def entries() -> Iterator[_Entry]:
+        for row, number, _, one in scan.updates():
+            weight = abs(one.weight) if one.weight else 1 / len(log.rounds[number].participants or ())
+            # Adam's steps have about the length of an update, whatever its learning rate.
+            gain = 1.0 if settings.optimizer == "adam" else settings.lasting_gain(scan.released - number)
+            if usable[row]:
+                yield row, number, senders.setdefault(one.client, len(senders)), weight * gain, 0.0, row
+
+    return _changes(scan, entries(), UPDATES.peer_rounds)
 
 
 def steps_of(scan: Scan) -> Changes:
@@ -125,16 +126,8 @@ def steps_of(scan: Scan) -> Changes:
 
 def vectors_of(scan: Scan, changes: Changes) -> Iterator[Vector]:
     """Read the changes' parameters from the log, one at a time."""
-    log, count = scan.log, scan.log.layout.parameter_count
-    steps = {stretch.row: stretch for stretch in scan.stretches}
-
-    def read(row: int) -> Vector:
-        if row in scan.places:
-            return log.update(*scan.places[row])[:count]
-        return log.model(steps[row].after)[:count] - log.model(steps[row].before)[:count]
-
     for row, echo, echo_row in zip(changes.rows, changes.echoes.tolist(), changes.echo_rows, strict=True):
-        yield read(row) - echo * read(echo_row) if echo else read(row)
+        yield scan.change(row) - echo * scan.change(echo_row) if echo else scan.change(row)
 
 
 def least_suspect(changes: Changes) -> Mask:
@@ -174,9 +167,9 @@ def standardise(values: Numbers, peers: Numbers) -> Numbers:
     return (values - centre) / spread if spread > 1e-12 else np.zeros_like(values)
 
 
-def _changes(scan: Scan, entries: Sequence[tuple[int, int, int, float, float, int]], peer_rounds: int) -> Changes:
-    table = np.array(entries, np.float64).reshape(-1, 6).T
-    (rows, rounds, senders, echo_rows), weights, echoes = table[[0, 1, 2, 5]].astype(np.int64), table[3], table[4]
+def _changes(scan: Scan, entries: Iterable[_Entry], peer_rounds: int) -> Changes:
+    table = np.fromiter(entries, np.dtype((np.float64, 6))).T
+    (rows, rounds, senders, echo_rows), (weights, echoes) = table[[0, 1, 2, 5]].astype(np.int64), table[[3, 4]]
     push, trigger_push, effect, trigger_effect = (
         scan.rows[name][rows] - echoes * scan.rows[name][echo_rows]
         for name in ("push", "trigger_push", "effect", "trigger_effect")

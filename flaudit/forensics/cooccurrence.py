@@ -25,16 +25,17 @@ class Attendance(NamedTuple):
 
 def attendance(log: RoundLog, released: int, attack_rounds: Collection[int]) -> dict[str, Attendance]:
     """Run Fisher's exact test on each client, with Bonferroni's correction."""
-    known = [record for record in log.rounds.values() if record.participants and record.round <= released]
-    attended = defaultdict(list)
-    for record in known:
-        for _, participant in record.aggregated:
-            attended[participant.client].append(record.round)
-    attacked = {record.round for record in known} & set(attack_rounds)
+    known, attended = set(), defaultdict(list)
+    for number, record in log.rounds.items():
+        if record.participants and number <= released:
+            known.add(number)
+            for _, participant in record.aggregated:
+                attended[participant.client].append(number)
+    attacked = known.intersection(attack_rounds)
     results = {}
     for client, numbers in attended.items():
         hits = [number for number in numbers if number in attacked]
-        chance = _at_least(len(hits), len(known), len(attacked), len(numbers))
+        chance = _at_least(len(hits), len(known), len(attacked), len(numbers)) if hits else 1.0
         results[client] = Attendance(hits, len(numbers), min(1.0, chance * len(attended)))
     return results
 

@@ -1,9 +1,13 @@
 """The default method's results, as records of the findings stream."""
 
+import heapq
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Set
+from itertools import groupby
+from operator import attrgetter
 
+import numpy as np
 from pydantic import JsonValue
 
 from flaudit.findings.schema import ClientFinding, Finding, RoundFinding, Skipped, UpdateFinding
@@ -15,67 +19,74 @@ from flaudit.forensics.tracing import Analysis, Trace
 from flaudit.records import rounded
 from flaudit.roundlog import RoundLog
 
+_ROUND, _SCORE = attrgetter("round"), attrgetter("score")
 
-def judge_updates(trace: Trace, *, is_backdoor: bool) -> list[UpdateFinding]:
-    """Return a record for each update that can be judged. None is flagged without a backdoor."""
-    analysis = trace.updates
-    if analysis is None:
-        return []
-    findings = []
-    for at, row in enumerate(analysis.changes.rows.tolist()):
-        number, position = trace.scan.places[row]
-        sender = trace.scan.log.participant(number, position)
-        findings.append(
-            UpdateFinding(
-                round=number,
-                client=sender.client,
-                flagged=is_backdoor and bool(analysis.membership.flagged[at]),
-                score=rounded(analysis.membership.scores[at]),
-                rejected=sender.status == "rejected" or None,
-                evidence=_evidence(analysis, at),
-            )
+
+def judge_updates(trace: Trace, *, is_backdoor: bool) -> Iterator[UpdateFinding]:
+    """Yield a record for each update that can be judged, in order. None is flagged without a backdoor."""
+    if (analysis := trace.updates) is None:
+        return
+    is_judged = np.isin(np.arange(len(trace.scan.rows)), analysis.changes.rows)
+    for at, (_, number, _, sender) in enumerate(one for one in trace.scan.updates() if is_judged[one.row]):
+        yield UpdateFinding(
+            round=number,
+            client=sender.client,
+            flagged=is_backdoor and bool(analysis.membership.flagged[at]),
+            score=rounded(analysis.membership.scores[at]),
+            rejected=sender.status == "rejected" or None,
+            evidence=_evidence(analysis, at),
         )
-    return findings
 
 
-def judge_rounds(trace: Trace, updates: Sequence[UpdateFinding], *, is_backdoor: bool) -> list[RoundFinding]:
-    """Return a record for each round by its strongest update, and for each blind stretch by its step."""
-    by_round = defaultdict(list)
-    for update in updates:
-        by_round[update.round].append(update)
-    findings = {}
-    for number, members in by_round.items():
+def judge_rounds(trace: Trace, updates: Iterable[UpdateFinding], *, is_backdoor: bool) -> Iterator[RoundFinding]:
+    """Yield a record for each round by its strongest update, and for each blind stretch by its step."""
+    both = heapq.merge(_by_updates(updates), _by_steps(trace, is_backdoor=is_backdoor), key=_ROUND)
+    for _, (first, *by_step) in groupby(both, _ROUND):
+        yield by_step[0] if by_step and not first.flagged else first
+
+
+def _by_updates(updates: Iterable[UpdateFinding]) -> Iterator[RoundFinding]:
+    for number, (*members,) in groupby(updates, _ROUND):
         strongest = max(members, key=lambda one: (one.flagged, one.score))
         counts = {"flagged_updates": sum(one.flagged for one in members), "updates": len(members)}
-        findings[number] = RoundFinding(
+        yield RoundFinding(
             round=number, flagged=strongest.flagged, score=strongest.score, evidence=strongest.evidence | counts
         )
-    if (steps := trace.steps) is not None:
-        blind = {stretch.row: stretch for stretch in trace.blind_stretches}
-        is_backdoor &= steps.reaches(DOUBT_RATE)
-        for at, row in enumerate(steps.changes.rows.tolist()):
-            stretch = blind.get(row)
-            if stretch is None or (stretch.after in findings and findings[stretch.after].flagged):
-                continue
-            findings[stretch.after] = RoundFinding(
+
+
+def _by_steps(trace: Trace, *, is_backdoor: bool) -> Iterator[RoundFinding]:
+    if (steps := trace.steps) is None:
+        return
+    blind = {stretch.row: stretch for stretch in trace.blind_stretches}
+    is_backdoor &= steps.reaches(DOUBT_RATE)
+    for at, row in enumerate(steps.changes.rows.tolist()):
+        if (stretch := blind.get(row)) is not None:
+            yield RoundFinding(
                 round=stretch.after,
                 since=stretch.before + 1 if stretch.is_interval else None,
                 flagged=is_backdoor and bool(steps.membership.flagged[at]),
                 score=rounded(steps.membership.scores[at]),
                 evidence=_evidence(steps, at) | {"updates": 0},
             )
-    return [findings[number] for number in sorted(findings)]
 
 
-def judge_senders(updates: Iterable[UpdateFinding], attack_rounds: Collection[int]) -> list[ClientFinding]:
-    """Return a record for each client, flagged if one of its updates in an attack round is."""
-    by_client = defaultdict(list)
-    for update in updates:
-        by_client[update.client].append(update)
+def judge_senders(updates: Iterable[UpdateFinding], attack_rounds: Set[int]) -> tuple[list[ClientFinding], set[int]]:
+    """Return a record for each client, flagged if one of its updates in an attack round is.
+
+    With them come the attack rounds that have no update to judge.
+    """
+    highest, counts, blind = dict[str, UpdateFinding](), Counter[str](), set(attack_rounds)
+    shots_of = defaultdict(list)
+    for one in updates:
+        blind.discard(one.round)
+        counts[one.client] += 1
+        highest[one.client] = max(highest.get(one.client, one), one, key=_SCORE)
+        if one.flagged and one.round in attack_rounds:
+            shots_of[one.client].append(one)
     findings = []
-    for client, sent in by_client.items():
-        shots = [one for one in sent if one.flagged and one.round in attack_rounds]
-        strongest = max(shots or sent, key=lambda one: one.score)
+    for client, count in counts.items():
+        shots = shots_of.get(client, [])
+        strongest = max(shots, key=_SCORE, default=highest.pop(client))
         findings.append(
             ClientFinding(
                 client=client,
@@ -83,10 +94,10 @@ def judge_senders(updates: Iterable[UpdateFinding], attack_rounds: Collection[in
                 score=strongest.score,
                 rounds=[one.round for one in shots],
                 attempts=[one.round for one in shots if one.rejected] or None,
-                evidence=strongest.evidence | {"strongest_round": strongest.round, "updates": len(sent)},
+                evidence=strongest.evidence | {"strongest_round": strongest.round, "updates": count},
             )
         )
-    return findings
+    return findings, blind
 
 
 def judge_attendance(log: RoundLog, released: int, attack_rounds: Collection[int], alpha: float) -> list[ClientFinding]:
@@ -113,8 +124,8 @@ def unjudged(scan: Scan) -> Iterator[Finding]:
     log, measurable = scan.log, is_measurable(scan)
     if not log.sealed:
         yield Skipped(reason="unsealed-log", detail="The log was not sealed; later rounds may be missing.")
-    for row, number, position in scan.updates():
-        client = log.participant(number, position).client
+    for row, number, _, sender in scan.updates():
+        client = sender.client
         if not measurable[row]:
             detail = "The update, or the model's output with it, is enormous or not finite."
             yield Skipped(reason="non-finite-update", detail=detail, round=number, client=client)

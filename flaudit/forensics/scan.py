@@ -1,9 +1,12 @@
 """What one pass over the log gathers: a row for each update and for each stored global model."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
+from itertools import count, islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +15,7 @@ from numpy.typing import NDArray
 from flaudit.aggregation import Vector
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.replay import Replay, check_excerpts
+from flaudit.roundlog.schema import Participant, Round
 
 Rows = NDArray[Any]
 _SURVEY_ROWS = 700
@@ -40,18 +44,18 @@ class Stretch(NamedTuple):
         before: The round of the model that it starts from; for the first model, its own.
         after: The round of the model that it ends with.
         row: The row of the step. The updates' rows follow it.
-        updates: The round and position of each stored update.
+        size: The number of stored updates.
     """
 
     before: int
     after: int
     row: int
-    updates: list[tuple[int, int]]
+    size: int
 
     @property
     def rows(self) -> slice:
         """All of its rows."""
-        return slice(self.row, self.row + 1 + len(self.updates))
+        return slice(self.row, self.row + 1 + self.size)
 
     @property
     def is_interval(self) -> bool:
@@ -60,21 +64,37 @@ class Stretch(NamedTuple):
 
     def has_all_updates(self, log: RoundLog) -> bool:
         """Return whether each of its rounds is recorded, with every update that was aggregated."""
-        numbers = range(self.before + 1, self.after + 1)
-        return all(number in log.rounds and log.rounds[number].has_all_updates for number in numbers)
+        return sum(record.has_all_updates for record in self.records(log)) == self.after - self.before
+
+    def records(self, log: RoundLog) -> Iterator[Round]:
+        """Yield those of its rounds that are recorded."""
+        return (log.rounds[number] for number in range(self.before + 1, self.after + 1) if number in log.rounds)
+
+    def updates(self, log: RoundLog) -> Iterator["Update"]:
+        """Yield its stored updates."""
+        sent = ((record.round, position, sender) for record in self.records(log) for position, sender in record.updates)
+        return (Update(row, *one) for row, one in enumerate(sent, self.row + 1))
+
+
+class Update(NamedTuple):
+    """A stored update: its row in the scan, its round, its position in that round's list, and its entry there."""
+
+    row: int
+    round: int
+    position: int
+    sender: Participant
 
 
 def stretches_of(log: RoundLog, released: int) -> list[Stretch]:
     """Cut the log, up to the released model, at its stored models."""
     first = min(log.rounds)
-    stretches = [Stretch(first, first, 1, [])]
-    updates: list[tuple[int, int]] = []
+    stretches, size = [Stretch(first, first, 1, 0)], 0
     for number, record in log.rounds.items():
         if first < number <= released:
-            updates += [(number, position) for position, _ in record.updates]
+            size += len(record.updates)
             if record.model is not None:
-                stretches.append(Stretch(stretches[-1].after, number, stretches[-1].rows.stop, updates))
-                updates = []
+                stretches.append(Stretch(stretches[-1].after, number, stretches[-1].rows.stop, size))
+                size = 0
     return stretches
 
 
@@ -97,16 +117,18 @@ class Scan:
         """The round of the model under inquiry."""
         return self.stretches[-1].after
 
-    def updates(self) -> Iterator[tuple[int, int, int]]:
-        """Yield each update's row, round and position."""
-        for stretch in self.stretches:
-            for row, (number, position) in enumerate(stretch.updates, stretch.row + 1):
-                yield row, number, position
+    def updates(self) -> Iterator[Update]:
+        """Yield each update, in order."""
+        return (update for stretch in self.stretches for update in stretch.updates(self.log))
 
-    @cached_property
-    def places(self) -> dict[int, tuple[int, int]]:
-        """Each update's round and position, by its row."""
-        return {row: (number, position) for row, number, position in self.updates()}
+    def change(self, row: int) -> Vector:
+        """Read the parameters of a row's update or step from the log."""
+        log, size = self.log, self.log.layout.parameter_count
+        stretch = self.stretches[bisect_right(self.stretches, row, key=attrgetter("row")) - 1]
+        if row == stretch.row:
+            return log.model(stretch.after)[:size] - log.model(stretch.before)[:size]
+        update = next(islice(stretch.updates(log), row - stretch.row - 1, None))
+        return log.update(update.round, update.position)[:size]
 
     def timeline(self, field: str) -> NDArray[np.float64]:
         """Return one field of each stored model, in order."""
@@ -126,15 +148,13 @@ class Scan:
             check_excerpts(log, self.released)
             return
         replay = Replay(settings, log.layout, min(log.rounds), self.rows.dtype["sketch"].shape[0])
-        rows = {(number, position): row for row, number, position in self.updates()}
-        steps = {one.after: one.row for one in self.stretches if not one.is_interval}
-        for number in (number for number in list(log.rounds)[1:] if number <= self.released):
-            step = steps.get(number)
-            residual = replay.residual(
-                log.rounds[number],
-                lambda position, number=number: self.sketch(rows[number, position]),  # type: ignore[misc]
-                None if step is None else self.sketch(step),
-                0.0 if step is None else self.rows["model_norm"][step],
-            )
-            if residual is not None:
-                residual.check()
+        for stretch in self.stretches[1:]:
+            step, rows = None if stretch.is_interval else self.sketch(stretch.row), count(stretch.row + 1)
+            for record in stretch.records(log):
+                sketch_at = partial(self._sketch_at, {position: next(rows) for position, _ in record.updates})
+                residual = replay.residual(record, sketch_at, step, self.rows["model_norm"][stretch.row])
+                if residual is not None:
+                    residual.check()
+
+    def _sketch_at(self, rows: dict[int, int], position: int) -> Vector:
+        return self.sketch(rows[position])

@@ -1,7 +1,9 @@
 """Turning one stretch of the log into its rows, in whichever process that is asked for."""
 
+import math
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -34,14 +36,16 @@ class Scanner:
         self._factory, self._device, self._source = network.factory, str(network.device), network.source
         self._inputs, self._labels, self._released = probe.with_foils, probe.labels, probe.logits
         self._sketch = CountSketch(self._count, log.digest)
+        self._models: dict[int, tuple[Vector, Callable[[], torch.Tensor]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).copy().items() if name not in ("_log", "_network")}
+        kept = {name: value for name, value in vars(self).copy().items() if name not in ("_log", "_network")}
+        return kept | {"_models": {}}
 
     def head(self, gradient: Vector) -> Rows:
         """Return the scan's first row."""
         rows = np.zeros(1, self._row_type)
-        self._describe(rows[0], gradient, None)
+        self._describe(rows[0], self._pieces(gradient), None)
         rows["is_weighed"] = True
         return rows
 
@@ -58,13 +62,14 @@ class Scanner:
             if begun is None or directions is None:
                 return self._scan(stretch, directions)
             log, rows = self._log, begun.copy()
-            self._weigh(rows[0], log.model(stretch.after) - log.model(stretch.before), directions)
-            for row, place in zip(rows[1:], stretch.updates, strict=True):
-                self._weigh(row, log.update(*place), directions)
+            ends = log.model(stretch.before), log.model(stretch.after)
+            self._describe(rows[0], self._step(*ends), directions, is_begun=True)
+            for row, update in zip(rows[1:], self._updates(stretch), strict=True):
+                self._describe(row, self._pieces(update), directions, is_begun=True)
             return rows
 
     def _scan(self, stretch: Stretch, directions: Vector | None) -> Rows:
-        rows = np.zeros(1 + len(stretch.updates), self._row_type)
+        rows = np.zeros(1 + stretch.size, self._row_type)
         outputs, measured = self._outputs(stretch, rows, directions), []
         while some := list(islice(outputs, _STACKED)):
             measured.append(margins_of(torch.stack(some), self._labels))
@@ -79,31 +84,56 @@ class Scanner:
 
     def _outputs(self, stretch: Stretch, rows: Rows, directions: Vector | None) -> Iterator[torch.Tensor]:
         """Yield the logits of the first model, of that with each update, and of the last, and describe each change."""
-        start = self._log.model(stretch.before)
-        moved = np.array(start)
-        logits = self._network.following(torch.from_numpy(moved), self._inputs)
+        start, (moved, logits) = self._log.model(stretch.before), self._own_model()
+        np.copyto(moved, start)
         yield logits()
-        for row, place in zip(rows[1:], stretch.updates, strict=True):
-            update = self._log.update(*place)
-            self._describe(row, update, directions)
-            np.add(start, update, out=moved)
+        for row, update in zip(rows[1:], self._updates(stretch), strict=True):
+            self._describe(row, self._applied(update, start, moved), directions)
             yield logits()
         end = self._log.model(stretch.after)  # By now, the next stretch's thread has usually hashed it.
-        self._describe(rows[0], np.subtract(end, start, out=moved), directions)
+        self._describe(rows[0], self._step(start, end), directions)
         rows[0]["model_norm"] = length(end[: self._count])
         np.copyto(moved, end)
         yield logits()
 
-    def _describe(self, row: np.void, change: Vector, directions: Vector | None) -> None:
-        row["norm"] = norm = length(change[: self._count])
-        row["sketch"] = self._sketch(change).astype(np.float64) / (norm or 1.0)
-        if directions is not None:
-            self._weigh(row, change, directions)
+    def _own_model(self) -> tuple[Vector, Callable[[], torch.Tensor]]:
+        """Return this thread's weights, and the function that gives their logits."""
+        if (thread := threading.get_ident()) not in self._models:
+            weights = np.empty(self._log.layout.size, np.float32)
+            self._models[thread] = weights, self._network.following(torch.from_numpy(weights), self._inputs)
+        return self._models[thread]
 
-    def _weigh(self, row: np.void, change: Vector, directions: Vector) -> None:
-        """Add the change's exact effect along the new directions; a sketch's noise would drown it."""
-        row["effect"], row["trigger_effect"] = directions[:, : self._count] @ change[: self._count]
-        row["is_weighed"] = True
+    def _describe(
+        self, row: np.void, pieces: Iterable[Vector], directions: Vector | None, *, is_begun: bool = False
+    ) -> None:
+        """Measure a change. It comes in pieces that stay in the cache, since memory is slower than the arithmetic."""
+        norm, sketch, effects = 0.0, np.zeros(self._sketch.width, np.float32), np.zeros(2)
+        for at, (span, piece) in enumerate(zip(self._sketch.spans, pieces, strict=True)):
+            if not is_begun:
+                norm = math.hypot(norm, length(piece))
+                sketch += self._sketch.of_piece(at, piece)
+            if directions is not None:  # Exact, since a sketch's noise would drown it. `@` would keep Python's lock.
+                effects += [np.dot(direction[span], piece) for direction in directions]
+        if not is_begun:
+            row["norm"], row["sketch"] = norm, sketch.astype(np.float64) / (norm or 1.0)
+        (row["effect"], row["trigger_effect"]), row["is_weighed"] = effects, directions is not None
+
+    def _updates(self, stretch: Stretch) -> Iterator[Vector]:
+        return (self._log.update(one.round, one.position) for one in stretch.updates(self._log))
+
+    def _pieces(self, change: Vector) -> Iterator[Vector]:
+        return (change[span] for span in self._sketch.spans)
+
+    def _step(self, start: Vector, end: Vector) -> Iterator[Vector]:
+        return (end[span] - start[span] for span in self._sketch.spans)
+
+    def _applied(self, update: Vector, start: Vector, moved: Vector) -> Iterator[Vector]:
+        """Yield an update's pieces, and write its sum with the model."""
+        buffers = slice(self._count, None)
+        np.add(start[buffers], update[buffers], out=moved[buffers])
+        for span in self._sketch.spans:
+            np.add(start[span], update[span], out=moved[span])
+            yield update[span]
 
     # The constructor sets both of these, so they run only in a copy.
 

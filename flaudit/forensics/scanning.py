@@ -1,10 +1,11 @@
 """The pass over the log: a map over its stretches, on this machine's threads or on a cluster."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from timeit import timeit
 
 import numpy as np
@@ -15,13 +16,14 @@ from flaudit.forensics.cache import ScanFile
 from flaudit.forensics.changes import MIN_CHANGES, least_suspect, steps_of, updates_of
 from flaudit.forensics.novelty import Novelty
 from flaudit.forensics.probe import Probe
-from flaudit.forensics.scan import Scan, Stretch, survey_of
+from flaudit.forensics.scan import Rows, Scan, Stretch, survey_of
 from flaudit.forensics.scanner import Scanner
 from flaudit.model.workers import threads_per_operation, worker_pool
 from flaudit.progress import tracked
 from flaudit.roundlog import RoundLog
 
 _HASHED_A_SECOND = 2e9  # Bytes.
+_QUEUED = 2**13  # Stretches. Each waiting task takes a few kilobytes.
 _LOCKED_SECONDS = 4e-4  # About how much Python each update takes.
 
 
@@ -31,19 +33,26 @@ def fill_scan(
     stretches: Sequence[Stretch],
     probe: Probe,
     threads: int | None,
-    cluster: Executor | None = None,
+    cluster: Executor | None,
+    before_reading: Callable[[], None],
 ) -> None:
     """Write every row that the file lacks. Only this process writes, so workers need not see the file.
 
     A survey of some stretches shows which directions honest changes use. Only those stretches are read twice.
+    `before_reading` is called when the preparations, which keep just one CPU busy, are over.
     """
     with threads_per_operation(1), ExitStack() as stack:
         scanner, gradient = Scanner(log, probe, file.row_type), probe.gradient(probe.inputs)
         executor = cluster or stack.enter_context(worker_pool(threads or _useful_threads(probe)))
 
-        def fill(description: str, wanted: Sequence[Stretch], directions: Vector | None) -> None:
+        def begin(wanted: Sequence[Stretch], directions: Vector | None) -> Iterator[Rows]:
             begun = [file.rows[one.rows].copy() if file.has(one.rows) else None for one in wanted]
-            results = executor.map(partial(scanner.rows_of, directions=directions), wanted, begun)
+            return executor.map(partial(scanner.rows_of, directions=directions), wanted, begun)
+
+        def fill(description: str, wanted: Sequence[Stretch], directions: Vector | None) -> None:
+            results = chain.from_iterable(
+                begin(wanted[at : at + _QUEUED], directions) for at in range(0, len(wanted), _QUEUED)
+            )
             for stretch, rows in zip(wanted, tracked(results, description, len(wanted)), strict=True):
                 file.put(stretch.row, rows)
 
@@ -52,6 +61,7 @@ def fill_scan(
         if not (file.has(slice(0, 1)) and np.array_equal(file.rows["sketch"][:1], head["sketch"])):
             file.clear()
             file.put(0, head)
+        before_reading()
         survey = survey_of(stretches)
         fill("surveying", [stretch for stretch in survey if not file.has(stretch.rows)], None)
         if missing := [stretch for stretch in stretches if not file.is_finished(stretch.rows)]:

@@ -15,30 +15,33 @@ class CountSketch:
     A model with no more parameters than buckets is kept exactly. A large one is cut into pieces,
     each with its own window on one table of signs and its own overall sign, so that the table stays in the cache.
 
+    Attributes:
+        width: The number of buckets.
+        spans: Where the pieces lie.
+
     Args:
         count: The number of parameters.
         digest: The log's digest. It seeds the signs, which no client could know during training.
     """
 
     def __init__(self, count: int, digest: str) -> None:
-        self._count = count
         self.width = min(count, BUCKETS)
         rng = np.random.default_rng(int(digest[-32:], 16))
         starts = range(0, count, _PIECE)
         self._table = _signs(rng, count if count <= _PIECE else 2 * _PIECE)
         offsets = [0, *rng.integers(_PIECE, size=len(starts)).tolist()]
-        self._pieces = list(zip(starts, offsets, [1, *_signs(rng, len(starts))], strict=False))
+        self._windows = list(zip(offsets, [1, *_signs(rng, len(starts)).tolist()], strict=True))
+        self.spans = [slice(start, min(start + _PIECE, count)) for start in starts]
 
-    def __call__(self, vector: Vector) -> Vector:
-        """Return the sketch of a vector's parameters."""
-        sketch = np.zeros(self.width, np.float32)
-        for start, offset, sign in self._pieces:
-            piece = vector[start : min(start + _PIECE, self._count)]
-            signs, rest = self._table[offset : offset + len(piece)], len(piece) % self.width
-            end, shape = len(piece) - rest, (-1, self.width)
-            sketch += sign * np.einsum("ij,ij->j", piece[:end].reshape(shape), signs[:end].reshape(shape))
-            sketch[:rest] += sign * piece[end:] * signs[end:]
-        return sketch
+    def of_piece(self, at: int, piece: Vector) -> Vector:
+        """Return what the piece at one of the `spans` adds to a vector's sketch."""
+        offset, sign = self._windows[at]
+        signs, rest = self._table[offset : offset + len(piece)], len(piece) % self.width
+        end, shape = len(piece) - rest, (-1, self.width)
+        sketch: Vector = np.einsum("ij,ij->j", piece[:end].reshape(shape), signs[:end].reshape(shape))
+        if rest:
+            sketch[:rest] += piece[end:] * signs[end:]
+        return sketch if sign > 0 else -sketch
 
 
 def _signs(rng: np.random.Generator, count: int) -> Vector:

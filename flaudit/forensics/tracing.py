@@ -75,8 +75,7 @@ class Trace:
 
         def is_seen(stretch: Stretch) -> bool:
             return stretch.has_all_updates(log) and all(
-                measurable[row] or log.participant(number, position).status != "aggregated"
-                for row, (number, position) in enumerate(stretch.updates, stretch.row + 1)
+                measurable[one.row] or one.sender.status != "aggregated" for one in stretch.updates(log)
             )
 
         return [stretch for stretch in self.scan.stretches[1:] if self.updates is None or not is_seen(stretch)]

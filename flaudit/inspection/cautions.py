@@ -27,10 +27,12 @@ def _of_run(log: RoundLog) -> Iterator[str]:
     if any(record.updates for record in log.rounds.values()) and not server.can_replay:
         cause = "declares noise" if server.noise_std else "has an unknown rule"
         yield f"the server {cause}, so no replay confirms the updates' payload, weights or round numbers"
-    attended = [record.participants for record in log.rounds.values() if record.participants]
-    counts = Counter(one.client for participants in attended for one in participants)
+    counts, attended = Counter[str](), 0
+    for record in log.rounds.values():
+        counts.update(one.client for one in record.participants or ())
+        attended += bool(record.participants)
     is_address = any(client.startswith(("ipv4:", "ipv6:")) for client in counts)
-    if is_address or (len(attended) > 2 and max(counts.values()) == 1):
+    if is_address or (attended > 2 and max(counts.values()) == 1):
         yield "the client ids look temporary, so one partner may have several; give them aliases"
 
 

@@ -9,6 +9,7 @@ from pydantic import JsonValue
 
 from flaudit.errors import RuleError
 from flaudit.model.budget import Budget
+from flaudit.model.convolution import conv2d
 from flaudit.model.tensors import for_analysis
 from flaudit.roundlog.arrays import FLOAT_TYPES, AnyArray
 from flaudit.roundlog.graph import INPUT, PYTHON_OPERATORS, references
@@ -16,6 +17,7 @@ from flaudit.roundlog.schema import Graph
 
 Tensors = Mapping[str, torch.Tensor]
 _MAKERS = ("aten.arange.", "aten.full.", "aten.ones.", "aten.zeros.")  # They have no tensor whose device to take.
+_FASTER: dict[str, Callable[..., Any]] = {"aten.conv2d.default": conv2d}
 _Reader = Callable[[Mapping[str, Any]], Any]
 """Gives an argument's value, from the results, tensors and constants of one run."""
 
@@ -57,7 +59,7 @@ class GraphFunction:
                     budget.charge(node.name, function, args, kwargs)
                 if node.op.startswith(_MAKERS):  # After the budget, which refuses a device that a graph names.
                     kwargs["device"] = self._device
-                results[node.name] = function(*args, **kwargs)
+                results[node.name] = _FASTER.get(node.op, function)(*args, **kwargs)
             except (RuntimeError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
                 cause = str(error).partition("\n")[0]
                 if "can't allocate memory" in cause:  # The machine's fault, not the log's.

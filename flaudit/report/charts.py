@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
@@ -25,8 +26,8 @@ def charts(facts: Facts, naming: Naming) -> Iterator[Panel]:
     strongest = sorted(facts.suspects, key=lambda one: -one.score)[:_MAX_NAMED]
     named = {one.client: label(naming.client(one.client)) for one in strongest}
     if facts.verdict is not None:
-        attacks = [one.span for one in facts.findings.of(RoundFinding) if one.flagged and facts.attack_rounds]
-        yield timeline(facts.findings.of(Similarity), attacks)
+        attacks = [one.span for one in facts.findings.each(RoundFinding) if one.flagged and facts.attack_rounds]
+        yield timeline(facts.findings.each(Similarity), attacks)
     yield _heat_map(facts, named, naming)
     if named:
         yield _against_the_rest(facts, named)
@@ -35,7 +36,6 @@ def charts(facts: Facts, naming: Naming) -> Iterator[Panel]:
 def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
     if not facts.sent:
         return Paragraph("There is no map of clients and rounds, because the log does not say who took part.")
-    scores = {(one.client, one.round): one.score for one in facts.findings.of(UpdateFinding)}
     others = sorted(facts.sent.keys() - named.keys(), key=lambda client: natural_order(naming.client(client)))
     rounds = facts.training_rounds
     height, width = min(len(others), _MAX_ROWS), min(len(rounds), _MAX_COLUMNS)
@@ -43,10 +43,13 @@ def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
     rows = {client: len(named) + at * height // len(others) for at, client in enumerate(others)}
     rows |= {client: at for at, client in enumerate(named)}
     grid = np.full((len(named) + height, width), np.nan)
-    for client, numbers in facts.sent.items():
-        for number in numbers:
+    sent = ((client, number, 0.0) for client, numbers in facts.sent.items() for number in numbers)
+    scored = ((one.client, one.round, one.score) for one in facts.findings.each(UpdateFinding))
+    for client, number, score in chain(sent, scored):
+        if client in rows and number in rounds:
             place = rows[client], (number - rounds.start) * width // len(rounds)
-            grid[place] = np.fmax(grid[place], scores.get((client, number), 0.0))
+            grid[place] = np.fmax(grid[place], score)
+    has_scores = any(facts.findings.each(UpdateFinding))
     grid = np.repeat(grid, [thickness] * len(named) + [1] * height, axis=0)
     top = len(named) * thickness
 
@@ -63,25 +66,23 @@ def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
         axes.set_yticks(list(ticks), list(ticks.values()))
         axes.axhline(top, color=INK, linewidth=0.6)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        if scores:
+        if has_scores:
             figure.colorbar(image, label="Score", fraction=0.07, pad=0.015, aspect=30)
 
-    caption = "Each mark is an update" + (", coloured by its score." if scores else ". None was scored.")
+    caption = "Each mark is an update" + (", coloured by its score." if has_scores else ". None was scored.")
     if len(others) > height or len(rounds) > width:
         caption += " Neighbouring clients or rounds share a mark" + (
-            ", which shows their highest score." if scores else "."
+            ", which shows their highest score." if has_scores else "."
         )
     return Chart("Clients by round", caption, 2.5 + 0.1 * len(named), draw)
 
 
 def _against_the_rest(facts: Facts, named: dict[str, str]) -> Panel:
     suspects = {one.client for one in facts.suspects}
-    by_updates = facts.findings.of(UpdateFinding)
-    is_by_update = suspects <= {one.client for one in by_updates if one.flagged}
+    is_by_update = suspects <= {one.client for one in facts.findings.each(UpdateFinding) if one.flagged}
     rows = {client: at for at, client in enumerate(named)}
     dots = defaultdict(set)
-    judged: list[UpdateFinding | ClientFinding] = [*(by_updates if is_by_update else facts.findings.of(ClientFinding))]
-    for one in judged:
+    for one in facts.findings.each(UpdateFinding) if is_by_update else facts.findings.each(ClientFinding):
         if one.client in named or one.client not in suspects:
             # Dots that would coincide are drawn once, which keeps the page small for any number of clients.
             dots[one.flagged and one.client in named].add((float(f"{one.score:.3g}"), rows.get(one.client, len(rows))))

@@ -16,8 +16,8 @@ from flaudit.compliance.law import LAW
 from flaudit.compliance.lineage import backdoor_lineage, erasure_lineage
 from flaudit.digests import file_sha256
 from flaudit.evaluation.models import repaired_file
-from flaudit.findings import dump_findings
-from flaudit.findings.schema import Edited, Metric, Repair, Sample, Skipped, Step
+from flaudit.findings.schema import Edited, Finding, Metric, Repair, Sample, Skipped, Step
+from flaudit.findings.stream import pieces_of
 from flaudit.report.content import Exhibit, Incident, Report, Suspect, Unjudged
 from flaudit.report.naming import Naming, natural_order
 from flaudit.wording import listed
@@ -47,7 +47,7 @@ def gather(facts: Facts, declared_in: Sequence[Path], naming: Naming) -> Report:
         ],
         checks=[_named_result(result, naming) for result in audit(facts)],
         exhibits=list(_exhibits(facts, incident, declared_in, naming)),
-        steps=[_named_step(one, naming) for one in facts.findings.records if isinstance(one, Step)],
+        steps=[_named_step(one, naming) for one in facts.findings.ever(Step)],
     )
 
 
@@ -140,8 +140,11 @@ def _named_step(step: Step, naming: Naming) -> Step:
 
 def _exhibits(facts: Facts, incident: Incident, declared_in: Sequence[Path], naming: Naming) -> Iterator[Exhibit]:
     yield Exhibit("Round log", naming.path(facts.log.path), facts.log.digest.removeprefix("sha256:"))
-    if facts.findings.records:
-        yield Exhibit("Findings", "", hashlib.sha256(dump_findings(facts.findings)).hexdigest())
+    if any(facts.findings.ever(Finding)):
+        digest = hashlib.sha256()
+        for piece in pieces_of(facts.findings):
+            digest.update(piece)
+        yield Exhibit("Findings", "", digest.hexdigest())
     yield from dict.fromkeys(Exhibit("Sample", one.path, one.sha256) for one in incident.samples)
     if incident.repair and incident.repair.sha256:
         yield Exhibit("Repaired model", incident.repair.path or "", incident.repair.sha256)

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from flaudit.compliance.facts import Facts
 from flaudit.errors import UsageError
-from flaudit.findings import Findings, dump_findings
+from flaudit.findings import Findings
 from flaudit.findings.schema import Repair
-from flaudit.outputs import check_outputs, write_whole
+from flaudit.findings.stream import pieces_of
+from flaudit.outputs import check_outputs, publishing, write_whole
 from flaudit.report.settings import Audit
 from flaudit.report.writing import declaration_of, render
 from flaudit.stages.attribution import ensure_attribution
@@ -52,7 +53,8 @@ def investigate(
             run_repair(case, model, Remedy())
             facts = Facts(case.log, case.findings, declaration.manifest, audit.day())
             written = render(facts, case, declaration, audit, "html")
-            write_whole(stream, dump_findings(case.findings))
+            with publishing(stream) as partial, partial.open("wb") as file:
+                file.writelines(pieces_of(case.findings))
             write_whole(page, written.raw)
         except BaseException:
             if is_new:

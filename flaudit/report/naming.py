@@ -36,8 +36,9 @@ def _key_of(log: RoundLog) -> bytes:
 
     Ids are easy to guess, and so is a starting model. A digest of the chain is printed by some earlier report.
     """
-    start, *later = log.rounds.values()
-    for record in later:
+    records = iter(log.rounds.values())
+    start = next(records)
+    for record in records:
         arrays = [record.model, record.aggregate, *(one.update for _, one in record.updates)]
         if record.model != start.model and (digests := [one.sha256 for one in arrays if one]):
             return hmac.digest(b"flaudit pseudonyms 1", " ".join(digests).encode(), "sha256")

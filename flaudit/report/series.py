@@ -1,6 +1,6 @@
 """Figures over the rounds, from the findings alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from matplotlib.figure import FigureBase
 
@@ -11,15 +11,15 @@ from flaudit.report.canvas import BLUE, GREY, INK, RED, Chart, Panel, over_round
 _MEASURES = {"cosine": "Cosine", "euclidean": "Euclidean distance", "jensen_shannon": "Jensen-Shannon divergence"}
 
 
-def timeline(series: Sequence[Similarity], marked: Sequence[range], marked_as: str = "Attack") -> Panel:
+def timeline(series: Iterable[Similarity], marked: Sequence[range], marked_as: str = "Attack") -> Panel:
     """Return the sample's pull toward its label in each stored model."""
-    if not series:
+    if not (margins := {one.round: one.margin for one in series}):
         return Paragraph("There is no timeline, because the findings hold no measurement of the sample.")
 
     def draw(figure: FigureBase) -> None:
         axes = over_rounds(figure.add_subplot(ylabel="Pull toward the label\n(logit above the mean)"), marked)
         axes.axhline(0, color=GREY, linewidth=0.5)
-        axes.plot([one.round for one in series], [one.margin for one in series], color=INK, linewidth=1.4)
+        axes.plot(list(margins), list(margins.values()), color=INK, linewidth=1.4)
 
     caption = "How strongly each round's model favours the label under inquiry."
     return Chart("The trapped sample over time", caption + f" {marked_as} rounds are red." * bool(marked), 2.0, draw)

@@ -132,7 +132,7 @@ def _figures(facts: Facts, case: CaseFile | None, naming: Naming) -> Iterator[Bl
 
 def named_files(findings: Findings) -> list[Path]:
     """Return the log, the samples and the models that a stream names."""
-    named = [one.path for one in findings.records if isinstance(one, Sample | Repair)]
+    named = [one.path for one in findings.ever(Sample)] + [one.path for one in findings.ever(Repair)]
     return [Path(one) for one in (findings.header.log.path, *named) if one]
 
 

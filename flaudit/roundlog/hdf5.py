@@ -18,6 +18,7 @@ from flaudit.roundlog.container import SALVAGE_ADVICE, check_record_size, file_i
 from flaudit.roundlog.schema import Array
 
 _STAND_INS = {"bfloat16": "<u2", "bool": "u1"}  # HDF5 has no portable form of either.
+_CACHED_A_ROUND = 48  # Bytes.
 _REMEMBERED = 4096  # Arrays whose place is kept, so that a short log is searched only once.
 
 
@@ -67,7 +68,12 @@ class Hdf5Source:
         """Return the names in `rounds`, in any order."""
         with _parsing(names.ROUNDS):
             group = self._object(names.ROUNDS)
-            return [name.decode() for name in group] if isinstance(group, h5py.h5g.GroupID) else []
+            folders = [name.decode() for name in group] if isinstance(group, h5py.h5g.GroupID) else []
+        # The library's cache takes 14 times its nominal size in memory. It need hold little more than these names.
+        cache = self._file.id.get_mdc_config()
+        cache.max_size = min(cache.max_size, max(cache.initial_size, _CACHED_A_ROUND * len(folders)))
+        self._file.id.set_mdc_config(cache)
+        return folders
 
     def array(self, name: str, expected: Array) -> AnyArray:
         """Map an array, if it has the expected type and shape."""

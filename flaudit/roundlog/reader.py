@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -18,9 +19,10 @@ from flaudit.roundlog.directory import DirectorySource
 from flaudit.roundlog.hdf5 import Hdf5Source
 from flaudit.roundlog.layout import State
 from flaudit.roundlog.parsing import parse_record, parse_run
+from flaudit.roundlog.rounds import Rounds
 from flaudit.roundlog.rules import check_round, check_run
 from flaudit.roundlog.schema import Participant, Round, Seal
-from flaudit.roundlog.stored import Stored, constants_of, frozen_of, members_of, reference_of, update_of
+from flaudit.roundlog.stored import Checklist, Stored, constants_of, frozen_of, members_of, reference_of, update_of
 
 
 class RoundLog:
@@ -34,9 +36,9 @@ class RoundLog:
         run: The run record.
         layout: Where each tensor lies in the stored vectors.
         rounds: The round records by number, in order. The first is the starting model.
+        checkpoints: The rounds whose global model is stored, in order.
         digest: Identifies the log's whole content, in either container.
         sealed: False for a directory that is still being written or whose writer died, and for a copy of one.
-        verified: The names of the arrays that have been read so far.
 
     Raises:
         RuleError: The log breaks a rule of the specification.
@@ -44,7 +46,7 @@ class RoundLog:
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
-        self.verified: set[str] = set()
+        self._verified = Checklist()
         self.source: Source = DirectorySource(self.path) if self.path.is_dir() else Hdf5Source(self.path)
         try:
             raw_run = self.source.record(names.RUN)
@@ -52,7 +54,7 @@ class RoundLog:
                 raise RuleError("RL-001", f"{self.path} has no {names.RUN}, so it is not a round log")
             self.run = parse_run(raw_run)
             self.layout = check_run(self.run)
-            self.rounds: dict[int, Round] = {}
+            self.rounds, self.checkpoints = Rounds(), list[int]()
             head = self._read_chain(hashlib.sha256(raw_run).hexdigest())
             self.sealed = self._check_seal(head)
             # Callers allocate by the declared size, so first see that a model of that size exists.
@@ -73,11 +75,6 @@ class RoundLog:
         """Release the files."""
         self.source.close()
 
-    @property
-    def checkpoints(self) -> list[int]:
-        """The rounds whose global model is stored, in order."""
-        return [number for number, record in self.rounds.items() if record.model is not None]
-
     def checkpoint_before(self, number: int) -> int:
         """Return the last round before this one whose model is stored, or else the first round."""
         return max((earlier for earlier in self.checkpoints if earlier < number), default=min(self.rounds))
@@ -88,15 +85,15 @@ class RoundLog:
 
     def read(self, stored: Stored) -> AnyArray:
         """Return a read-only view of an array whose digest matches its record. It is hashed only the first time."""
-        if stored.name in self.verified:
+        if stored.name in self._verified:
             return self.source.array(stored.name, stored.array)
         values = stored.read(self.source)
-        self.verified.add(stored.name)
+        self._verified.add(stored.name)
         return values
 
     def check(self, stored: Stored) -> None:
         """Check an array against its digest, unless that has been done."""
-        if stored.name not in self.verified:
+        if stored.name not in self._verified:
             self.read(stored)
 
     def state(self, number: int) -> State:
@@ -134,9 +131,9 @@ class RoundLog:
         """Return the reference input and output, or an empty list."""
         return [self.read(stored) for stored in reference_of(self.run)]
 
-    def arrays(self) -> list[Stored]:
-        """Return every array in the log."""
-        return [*self.run_arrays(), *(stored for number in self.rounds for stored in self.round_arrays(number))]
+    def arrays(self) -> Iterator[Stored]:
+        """Yield every array in the log."""
+        return chain(self.run_arrays(), chain.from_iterable(map(self.round_arrays, self.rounds)))
 
     def run_arrays(self) -> list[Stored]:
         """Return every array that the run record refers to."""
@@ -150,8 +147,8 @@ class RoundLog:
 
     def verify(self) -> None:
         """Check every array that has not been read yet against its digest."""
-        groups = [self.run_arrays(), *map(self.round_arrays, self.rounds)]
-        for group in tracked(groups, "checking digests", len(groups)):
+        groups = chain([self.run_arrays()], map(self.round_arrays, self.rounds))
+        for group in tracked(groups, "checking digests", 1 + len(self.rounds)):
             for stored in group:
                 self.check(stored)
 
@@ -169,7 +166,8 @@ class RoundLog:
                 cause = f"{before} was altered, or a round between them was removed"
                 raise RuleError("RL-009", f"round {number} does not follow {before}: {cause}; {SALVAGE_ADVICE}")
             check_round(record, self.layout, is_first=not self.rounds)
-            self.rounds[number] = record
+            self.rounds.add(record, raw)
+            self.checkpoints += [number] if record.model else []
             head, before = hashlib.sha256(raw).hexdigest(), f"round {number}"
         if not self.rounds:
             raise RuleError("RL-014", f"{self.path} holds no round, not even the starting model")

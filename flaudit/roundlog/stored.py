@@ -1,5 +1,6 @@
-"""The arrays that each record refers to."""
+"""The arrays that each record refers to, and which of them have been checked."""
 
+import threading
 from typing import NamedTuple
 
 from flaudit.errors import RuleError
@@ -65,3 +66,23 @@ def update_of(record: Round, position: int) -> Stored | None:
     one = (record.participants or ())[position]
     place = f"the update of client {one.client!r} in round {record.round}"
     return Stored(names.update(record.round, position), one.update, place) if one.update else None
+
+
+class Checklist:
+    """A set of arrays' names, at one bit each, since every round's folder holds the same few."""
+
+    def __init__(self) -> None:
+        self._bits: dict[str, int] = {}
+        self._folders: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def __contains__(self, name: str) -> bool:
+        folder, _, member = name.rpartition("/")
+        return member in self._bits and bool(self._folders.get(folder, 0) >> self._bits[member] & 1)
+
+    def add(self, name: str) -> None:
+        """Tick a name off."""
+        folder, _, member = name.rpartition("/")
+        with self._lock:
+            bit = self._bits.setdefault(member, len(self._bits))
+            self._folders[folder] = self._folders.get(folder, 0) | 1 << bit

@@ -78,7 +78,7 @@ def _default(case: CaseFile, alpha: float) -> list[Finding]:
     findings, extra = case.findings, list[Finding]()
     step, rounds = findings.step("detect-rounds"), set(findings.flagged_rounds)
     if step is not None and step.params.get("method") == "default":
-        updates = findings.of(UpdateFinding)
+        updates = findings.each(UpdateFinding)
     else:
         # Rounds from elsewhere narrow the search, but only the evidence accuses.
         verdict = default_verdict(case, alpha)
@@ -86,9 +86,8 @@ def _default(case: CaseFile, alpha: float) -> list[Finding]:
         if step is not None and step.params.get("method") != "analyst":
             rounds = rounds if verdict.verdict == "backdoor" else set()
             extra.append(verdict)
-    clients = {one.client: one for one in judge_senders(updates, rounds)}
-    judged = {update.round for update in updates}
-    blind = rounds - judged
+    senders, blind = judge_senders(updates, rounds)
+    clients = {one.client: one for one in senders}
     for one in judge_attendance(case.log, case.released, blind, alpha):
         if one.client not in clients or (one.flagged and not clients[one.client].flagged):
             clients[one.client] = one

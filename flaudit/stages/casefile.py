@@ -134,11 +134,10 @@ class CaseFile:
         file, address = self._scan_file, self.inquiry.scheduler
         if self.inquiry.model is not None or not file.is_finished(slice(0, len(file.rows))):
             with nullcontext() if address is None else cluster_executor(address) as cluster:
-                _ = self.probe.foils
-                self._ahead.close()
+                probe = self.probe
                 from flaudit.forensics.scanning import fill_scan
 
-                fill_scan(file, self.log, self._stretches, self.probe, self.inquiry.threads, cluster)
+                fill_scan(file, self.log, self._stretches, probe, self.inquiry.threads, cluster, self._ahead.close)
         return Scan(self.log, self._stretches, file.rows)
 
     @cached_property

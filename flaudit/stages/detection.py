@@ -1,9 +1,11 @@
 """The second stage: was it a backdoor, and in which rounds."""
 
+from itertools import chain
+
 from flaudit.baselines import filters
 from flaudit.errors import UsageError
 from flaudit.findings import Findings
-from flaudit.findings.schema import Sample, Similarity, Verdict
+from flaudit.findings.schema import Sample, Similarity, UpdateFinding, Verdict
 from flaudit.forensics.judgements import judge_rounds, judge_updates
 from flaudit.forensics.verdict import verdict_of
 from flaudit.stages.analyst import named_rounds
@@ -60,16 +62,16 @@ def _run(case: CaseFile, judgement: Judgement, detection: Detection) -> None:
     elif detection.method in ("faa-dl", "krum"):
         chosen = detection.filter()
         screenings = filters.screen_rounds(case.scan, detection.method, chosen["outliers"])
-        unjudged = filters.unscreened(screenings, (number for _, number, _ in case.scan.updates()))
+        unjudged = filters.unscreened(screenings, (one.round for one in case.scan.updates()))
         rounds = filters.judge_rounds(screenings, chosen["contamination"])
         case.add(_COMMAND, {"method": detection.method} | chosen, [*rounds, *unjudged])
     else:
         verdict = default_verdict(case, alpha)
         is_backdoor = verdict.verdict == "backdoor"
-        updates = judge_updates(case.trace, is_backdoor=is_backdoor)
-        rounds = judge_rounds(case.trace, updates, is_backdoor=is_backdoor)
         params = {"method": "default", "alpha": alpha, "reference": case.reference_sha256}
-        case.add(_COMMAND, params, [*updates, *rounds, verdict])
+        begun = case.findings.then(_COMMAND, params, judge_updates(case.trace, is_backdoor=is_backdoor))
+        judged = judge_rounds(case.trace, begun.each(UpdateFinding), is_backdoor=is_backdoor)
+        case.findings = begun.extended(chain(judged, [verdict]))
 
 
 def default_verdict(case: CaseFile, alpha: float) -> Verdict:

@@ -1,6 +1,7 @@
 """The first stage: read the log once, and measure every model and update on the trapped samples."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -42,8 +43,8 @@ def _run(case: CaseFile) -> None:
     _check_label(case, samples)
     case.scan.check_replay()
     params = {"released": case.released, "model": case.inquiry.model}
-    skipped = [*unjudged(case.scan), *recorded_doubts(case.log, case.released)]
-    case.add("similarity", params, [*samples, *_series(case.scan), *_pushes(case.scan), *skipped])
+    skipped = chain(unjudged(case.scan), recorded_doubts(case.log, case.released))
+    case.add("similarity", params, chain(samples, _series(case.scan), _pushes(case.scan), skipped))
 
 
 def _samples(case: CaseFile) -> Iterator[Sample]:
@@ -88,7 +89,7 @@ def _series(scan: Scan) -> Iterator[Finding]:
 
 def _pushes(scan: Scan) -> Iterator[Finding]:
     measurable = is_measurable(scan)
-    for row, number, position in scan.updates():
+    for row, number, _, sender in scan.updates():
         if measurable[row]:
             numbers = {name: rounded(scan.rows[name][row]) for name in ("push", "trigger_push", "norm")}
-            yield Push(round=number, client=scan.log.participant(number, position).client, **numbers)
+            yield Push(round=number, client=sender.client, **numbers)

@@ -62,6 +62,6 @@ def test_altered_byte_is_refused_or_noted(at, mask):
     with pytest.raises(RuleError):
         parse(raw)
     try:
-        assert isinstance(parse(raw, accept_edited=True).records[-1], Edited)
+        assert len(parse(raw, accept_edited=True).of(Edited)) == 1
     except RuleError as error:
         assert error.rule != "FS-004"

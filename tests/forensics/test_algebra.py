@@ -31,7 +31,10 @@ def test_sketch_is_exact_for_a_small_model_and_close_for_a_large_one():
     for count, tolerance in ((1000, 1e-5), (5 * BUCKETS + 17, 0.1), (1000 * BUCKETS + 17, 0.1)):
         first, noise = rng.uniform(0, 1, (2, count)).astype(np.float32)  # All positive: the signs must cancel that.
         second, sketch = noise - 0.3, CountSketch(count, DIGEST)
-        error = (sketch(first) @ sketch(second) - first @ second) / np.linalg.norm(first) / np.linalg.norm(second)
+        left, right = (
+            sum(sketch.of_piece(at, one[span]) for at, span in enumerate(sketch.spans)) for one in (first, second)
+        )
+        error = (left @ right - first @ second) / np.linalg.norm(first) / np.linalg.norm(second)
         assert abs(error) < tolerance
 
 

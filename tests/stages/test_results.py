@@ -6,7 +6,7 @@ import pytest
 from flaudit.datasets import load_dataset
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.findings import dump_findings
-from flaudit.findings.schema import ClientFinding, Repair
+from flaudit.findings.schema import ClientFinding, Repair, Step
 from flaudit.model.arrayfiles import load_arrays
 from flaudit.report.investigation import investigate
 from flaudit.roundlog import RoundLog
@@ -98,5 +98,5 @@ def test_investigation_with_an_override_runs_each_stage_once(incident, tmp_path)
     findings = investigate(
         incident.log, tmp_path / "case", Inquiry(sample=incident.trap), Judgement(rounds=incident.rounds)
     )
-    steps = [record.command for record in findings.records if record.type == "step"]
+    steps = [record.command for record in findings.ever(Step)]
     assert steps == ["similarity", "detect-rounds", "attribute", "repair"]

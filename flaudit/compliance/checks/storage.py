@@ -21,7 +21,7 @@ def unbroken_record(facts: Facts) -> Iterator[Observation]:
         # The log's own words can hold a client's id.
         note = "The log says that something in or before these rounds was not recorded; flaudit info gives its reasons."
         yield Observation("gap", note, rounds=flawed)
-    if undated := [number for number in list(log.rounds)[1:] if log.rounds[number].time is None]:
+    if undated := [number for number in list(log.rounds)[1:] if number not in facts.times]:
         yield Observation("unknown", UNDATED, rounds=undated)
     if not log.sealed:
         yield Observation("unknown", "The log is not sealed, so later rounds may be missing.")

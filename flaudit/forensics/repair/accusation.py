@@ -46,8 +46,7 @@ class Accusation:
             guilty = np.isin(changes.rows, list(rows))
             return Located(changes, guilty, ~guilty)
         changes, guilty_rows, tainted_rows = trace.all_updates, [], []
-        for row, number, position in scan.updates():
-            sender = scan.log.participant(number, position)
+        for row, number, _, sender in scan.updates():
             shots = self.clients.get(sender.client, ()) if self.clients else self.rounds
             if number in shots and sender.status == "aggregated":
                 guilty_rows.append(row)

@@ -1,0 +1,46 @@
+"""Logs too long for their records and findings to be held as objects."""
+
+import tracemalloc
+
+from timing.logs import MANY
+
+from flaudit.findings import dump_findings, packing, read_findings
+from flaudit.forensics import scanning
+from flaudit.report.investigation import investigate
+from flaudit.report.settings import Audit
+from flaudit.roundlog import rounds
+from flaudit.stages.attribution import attribute
+from flaudit.stages.settings import Inquiry
+
+
+def test_packing_changes_no_output(evidence, tmp_path, monkeypatch):
+    def outputs(cache):
+        inquiry = Inquiry(sample="trap.pt", cache_dir=tmp_path / cache, threads=3)
+        findings = investigate("run.h5", "case", inquiry, audit=Audit(as_of="2026-12-01"), force=True)
+        assert read_findings("case/findings.jsonl") == findings
+        assert (tmp_path / "case/findings.jsonl").read_bytes() == dump_findings(findings)
+        return {path.name: path.read_bytes() for path in (tmp_path / "case").iterdir()}
+
+    expected = outputs("first")
+    monkeypatch.setattr(rounds, "_PARSED_BYTES", 0)
+    monkeypatch.setattr(packing, "_LINES", 7)
+    monkeypatch.setattr(scanning, "_QUEUED", 5)
+    assert outputs("second") == expected
+
+
+def test_an_update_takes_less_than_a_kilobyte(tmp_path, monkeypatch):
+    def peak(count):
+        log, sample = MANY._replace(name=str(count), rounds=count).made_in(tmp_path)
+        tracemalloc.start()
+        try:
+            attribute(log, Inquiry(sample=sample, cache_dir=tmp_path / "cache", threads=1))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    monkeypatch.setattr(rounds, "_PARSED_BYTES", 0)
+    monkeypatch.setattr(packing, "_LINES", 100)
+    monkeypatch.setattr(scanning, "_QUEUED", 10)
+    monkeypatch.setattr("flaudit.roundlog.hdf5._REMEMBERED", 100)
+    _, short, long = map(peak, (10, 80, 280))  # The first run imports.
+    assert (long - short) / (200 * MANY.clients) < 1000
