@@ -12,7 +12,6 @@ import numpy as np
 
 from flaudit import __version__
 from flaudit.forensics.scan import Rows, row_type
-from flaudit.forensics.sketch import BUCKETS
 from flaudit.roundlog import RoundLog
 
 MAX_BYTES = 2 * 2**30
@@ -39,7 +38,7 @@ class ScanFile:
     """
 
     def __init__(self, folder: Path, log: RoundLog, inquiry: Sequence[object], count: int) -> None:
-        self.row_type = row_type(min(log.layout.parameter_count, BUCKETS))
+        self.row_type = row_type(log)
         self._covered = int(self.row_type.fields["checksum"][1]) if self.row_type.fields else 0
         identity = json.dumps([__version__, str(self.row_type), log.digest, log.source.fingerprint(), *inquiry])
         self._name = hashlib.sha256(identity.encode()).hexdigest()

@@ -4,8 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import count, islice
+from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,17 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flaudit.aggregation import Vector
+from flaudit.forensics.sketch import BUCKETS
 from flaudit.roundlog import RoundLog
-from flaudit.roundlog.replay import Replay, check_excerpts
+from flaudit.roundlog.replay import excerpt
 from flaudit.roundlog.schema import Participant, Round
 
 Rows = NDArray[Any]
+EXCERPT = 2**12
 _SURVEY_ROWS = 700
 _OF_CHANGES = ("norm", "push", "trigger_push", "effect", "trigger_effect")
 _OF_MODELS = ("margin", "lead", "model_norm", "cosine", "euclidean", "jensen_shannon")
 
 
-def row_type(width: int) -> np.dtype[Any]:
+def row_type(log: RoundLog) -> np.dtype[Any]:
     """Return the type of a row.
 
     Each row describes a change of the weights: an update, or the step from one stored model to
@@ -32,9 +33,14 @@ def row_type(width: int) -> np.dtype[Any]:
     `effect` and `trigger_effect` say the same of the released model, along new directions only. The
     other fields are for steps alone, and describe the model that the step leads to. The first row
     describes the released model's gradient, which identifies the architecture.
+
+    Sketches can replay only a linear server rule. Under another, a row has an `excerpt` of its update or its model.
     """
+    server, size = log.run.aggregation, log.layout.parameter_count
+    kept = len(excerpt(np.broadcast_to(0, size), EXCERPT)) if server.can_replay and not server.is_linear else 0
+    vectors = [("sketch", "<f4", (min(size, BUCKETS),)), ("excerpt", "<f4", (kept,))]
     numbers = [(name, "<f8") for name in (*_OF_CHANGES, *_OF_MODELS)]
-    return np.dtype([*numbers, ("sketch", "<f4", (width,)), ("is_weighed", "<u4"), ("checksum", "<u4")])
+    return np.dtype([*numbers, *vectors, ("is_weighed", "<u4"), ("checksum", "<u4")])
 
 
 class Stretch(NamedTuple):
@@ -140,21 +146,3 @@ class Scan:
         with np.errstate(over="ignore", invalid="ignore"):
             sketch: Vector = (self.rows["sketch"][row] * self.rows["norm"][row]).astype(np.float32)
         return sketch
-
-    def check_replay(self) -> None:
-        """Refuse a log whose updates do not give its models. Sketches can tell only under a linear rule."""
-        log, settings = self.log, self.log.run.aggregation
-        if not settings.is_linear:
-            check_excerpts(log, self.released)
-            return
-        replay = Replay(settings, log.layout, min(log.rounds), self.rows.dtype["sketch"].shape[0])
-        for stretch in self.stretches[1:]:
-            step, rows = None if stretch.is_interval else self.sketch(stretch.row), count(stretch.row + 1)
-            for record in stretch.records(log):
-                sketch_at = partial(self._sketch_at, {position: next(rows) for position, _ in record.updates})
-                residual = replay.residual(record, sketch_at, step, self.rows["model_norm"][stretch.row])
-                if residual is not None:
-                    residual.check()
-
-    def _sketch_at(self, rows: dict[int, int], position: int) -> Vector:
-        return self.sketch(rows[position])

@@ -16,12 +16,12 @@ from flaudit.aggregation import Vector
 from flaudit.errors import InvalidInputError
 from flaudit.forensics.foil import lead
 from flaudit.forensics.probe import Probe, margins_of
-from flaudit.forensics.scan import Rows, Stretch
+from flaudit.forensics.scan import EXCERPT, Rows, Stretch
 from flaudit.forensics.similarity import compare_outputs
 from flaudit.forensics.sketch import CountSketch
 from flaudit.model.network import Network
 from flaudit.roundlog import RoundLog
-from flaudit.roundlog.replay import length
+from flaudit.roundlog.replay import excerpt, length
 
 _STACKED = 64  # Models whose logits are reduced together.
 
@@ -89,9 +89,11 @@ class Scanner:
         yield logits()
         for row, update in zip(rows[1:], self._updates(stretch), strict=True):
             self._describe(row, self._applied(update, start, moved), directions)
+            self._keep_excerpt(row, update)
             yield logits()
         end = self._log.model(stretch.after)  # By now, the next stretch's thread has usually hashed it.
         self._describe(rows[0], self._step(start, end), directions)
+        self._keep_excerpt(rows[0], end)
         rows[0]["model_norm"] = length(end[: self._count])
         np.copyto(moved, end)
         yield logits()
@@ -117,6 +119,10 @@ class Scanner:
         if not is_begun:
             row["norm"], row["sketch"] = norm, sketch.astype(np.float64) / (norm or 1.0)
         (row["effect"], row["trigger_effect"]), row["is_weighed"] = effects, directions is not None
+
+    def _keep_excerpt(self, row: np.void, values: Vector) -> None:
+        if row["excerpt"].size:
+            row["excerpt"] = excerpt(values[: self._count], EXCERPT)
 
     def _updates(self, stretch: Stretch) -> Iterator[Vector]:
         return (self._log.update(one.round, one.position) for one in stretch.updates(self._log))

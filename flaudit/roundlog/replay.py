@@ -15,7 +15,6 @@ from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.layout import Layout
 from flaudit.roundlog.reader import RoundLog
 from flaudit.roundlog.schema import Round
-from flaudit.roundlog.stored import Stored, members_of, update_of
 
 _FLOAT32_SLACK = 16 * float(np.finfo(np.float32).eps)  # Servers sum in other orders, and from full weights.
 _SMALLEST = float(np.finfo(np.float32).smallest_subnormal)  # A model of zeros has no tolerance.
@@ -24,10 +23,10 @@ _CANCELLING = 100  # Times the step; honest updates together are a few times as 
 _EXCERPT = 2**14
 
 
-def excerpt(vector: AnyArray) -> Vector:
-    """Return a copy of evenly spaced coordinates. Every rule works by coordinate, so it holds for these too."""
+def excerpt(vector: AnyArray, size: int = _EXCERPT) -> Vector:
+    """Return about so many evenly spaced coordinates. Every rule works by coordinate, so it holds for these too."""
     with np.errstate(over="ignore"):
-        return np.array(vector[:: len(vector) // _EXCERPT | 1], np.float32)  # Odd, so as to meet every column.
+        return np.array(vector[:: len(vector) // size | 1], np.float32)  # Odd, so as to meet every column.
 
 
 def length(vector: Vector) -> float:
@@ -149,19 +148,11 @@ def check_replay(log: RoundLog) -> list[Residual]:
     return residuals
 
 
-def check_excerpts(log: RoundLog, last: int) -> None:
-    """Replay the rounds up to `last` on some coordinates, and in full only if one of them fails.
-
-    This is for arrays whose digests have been checked, since it reads too little of them to do so.
-    """
-
-    def peek(stored: Stored | None) -> Vector:
-        values = log.source.array(stored.name, stored.array) if stored else np.empty(0)
-        return excerpt(values[: log.layout.parameter_count])
-
-    rounds = log.rounds
-    quick = _replay(log, lambda n: peek(members_of(rounds[n])["model"]), lambda n, at: peek(update_of(rounds[n], at)))
-    count = sum(number <= last for number in rounds)
+def check_excerpts(
+    log: RoundLog, last: int, model: Callable[[int], Vector], update: Callable[[int, int], Vector]
+) -> None:
+    """Replay the rounds up to `last` on excerpts of their models and updates, and in full only if one fails."""
+    quick, count = _replay(log, model, update), sum(number <= last for number in log.rounds)
     if log.run.aggregation.can_replay and not all(one is None or one.passes for _, one in islice(quick, count)):
         for _, residual in islice(replay_log(log), count):
             if residual is not None:

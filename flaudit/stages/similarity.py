@@ -10,6 +10,7 @@ from flaudit.findings import Findings
 from flaudit.findings.schema import Finding, Measures, Push, Sample, Similarity
 from flaudit.forensics.changes import is_measurable
 from flaudit.forensics.judgements import unjudged
+from flaudit.forensics.replaying import replay_scan
 from flaudit.forensics.scan import Scan
 from flaudit.records import rounded
 from flaudit.stages.casefile import CaseFile, open_case
@@ -41,7 +42,7 @@ def ensure_similarity(case: CaseFile) -> None:
 def _run(case: CaseFile) -> None:
     samples = list(_samples(case))
     _check_label(case, samples)
-    case.scan.check_replay()
+    replay_scan(case.scan)
     params = {"released": case.released, "model": case.inquiry.model}
     skipped = chain(unjudged(case.scan), recorded_doubts(case.log, case.released))
     case.add("similarity", params, chain(samples, _series(case.scan), _pushes(case.scan), skipped))
