@@ -2,7 +2,7 @@
 
 python benchmarks/speed.py FOLDER [TABLE ...]
 
-The logs, 9 GB in all, are written to the folder once and kept. The large one must fit in the page cache.
+The logs, 10 GB in all, are written to the folder once and kept. The large one must fit in the page cache.
 """
 
 import argparse
@@ -57,12 +57,15 @@ def large(folder: Path) -> Iterator[Row]:
         "One SHA-256 pass": (one_pass, None),
         "`attribute`": (f"{FLAUDIT} attribute {question} > large.jsonl", 2),
         "`repair`": (f"{FLAUDIT} repair {question} --model-out $OUT/fixed.safetensors", 3),
+        "The four-stage pipe": (f"{FLAUDIT} similarity {question} | {_LATER_STAGES}", 3),
         "`investigate`, with the report": (f"{FLAUDIT} investigate {question} -o $OUT/case", None),
         "`validate`": (f"{FLAUDIT} validate {log.name}", None),
+        "`convert` to a directory": (f"{FLAUDIT} convert {log.name} -o $OUT/log", None),
+        "A copy, flushed to the disk": (f"cp --reflink=never {log.name} $OUT/log && sync $OUT/log", None),
         "`evaluate`, against the truth": (f"{FLAUDIT} evaluate large.jsonl --truth truth.json", None),
         "A plain script, scores only": (f"{PYTHON} -m timing.plain {log.name} {sample.name} plain.npy", None),
     }
-    yield from _against_first(work, folder, log=log)
+    yield from _against_first(work, folder, repeats=2, log=log)
     _check_large_results(folder)
 
 
@@ -76,6 +79,12 @@ def growth(folder: Path) -> Iterator[Row]:
     ):
         cost = _attribute(recipe, folder, options)
         yield {"Ten times the": label, "Seconds before": smaller.seconds} | _row(cost, smaller, 12)
+
+
+def length(folder: Path) -> Iterator[Row]:
+    """`attribute` on a million updates, which is how many a log of 50 TB would have."""
+    before, cost = _attribute(logs.MANY_ROUNDS, folder), _attribute(logs.MILLION, folder)
+    yield {"Ten times the": "Rounds: 10,000 to 100,000", "Seconds before": before.seconds} | _row(cost, before, None)
 
 
 def projection(folder: Path) -> Iterator[Row]:
@@ -145,7 +154,7 @@ def _check_large_results(folder: Path) -> None:
 
 def main() -> None:
     """Print the tables that are asked for, or all."""
-    tables = {table.__name__: table for table in (small, large, growth, projection, writing)}
+    tables = {table.__name__: table for table in (small, large, growth, length, projection, writing)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(tables)}")

@@ -50,6 +50,7 @@ NARROW = Recipe("narrow", partial(resnet18, 20), INPUT, 4, 10)
 PAPER = Recipe("paper", partial(_perceptron, 784, 64), (784,), 62, 10)
 MANY = Recipe("many", partial(_perceptron, 8, 8), (8,), 1000, 10)
 MANY_ROUNDS = MANY._replace(name="many-rounds", rounds=10_000)
+MILLION = MANY._replace(name="million", rounds=100_000)
 MANY_CLIENTS = MANY._replace(name="many-clients", clients=100)
 
 

@@ -1,12 +1,15 @@
 """The live container: a directory of immutable safetensors files."""
 
+import hashlib
+import json
+import os
 import shutil
 import stat
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 import safetensors
-import safetensors.numpy
 
 from flaudit.errors import RuleError
 from flaudit.outputs import flush_to_disk
@@ -71,7 +74,12 @@ class DirectorySource:
 
     def fingerprint(self) -> str:
         """Return a text that changes whenever a file is written to or replaced."""
-        return "\n".join(file_identity(path.lstat()) for path in sorted(self._root.rglob("*")))
+        digest = hashlib.sha256()
+        for folder, folders, files in os.walk(self._root):
+            folders.sort()
+            for name in [*folders, *sorted(files)]:
+                digest.update(f"{file_identity(Path(folder, name).lstat())}\n".encode())
+        return digest.hexdigest()
 
     def close(self) -> None:
         """Do nothing: no file stays open."""
@@ -117,8 +125,7 @@ class DirectorySink:
     def put_array(self, name: str, stored: AnyArray) -> None:
         """Store a copy of an array that is already in stored form. It counts once a record refers to it."""
         self._finish_array()
-        # Not save_file, whose files only their owner can read.
-        self._pending = [self._disk.submit(self._write, name + _SUFFIX, safetensors.numpy.save({_KEY: stored}))]
+        self._pending = [self._disk.submit(self._write, name + _SUFFIX, _file_of(stored))]
 
     def discard(self, folder: str) -> None:
         """Remove a folder of arrays that no record refers to, if it exists."""
@@ -135,7 +142,7 @@ class DirectorySink:
         for write in self._pending:
             write.result()
 
-    def _write(self, name: str, raw: bytes) -> Path:
+    def _write(self, name: str, raw: bytes | memoryview) -> Path:
         path = self._root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -146,3 +153,12 @@ class DirectorySink:
         flush_to_disk(path)
         self._unflushed.update(self._root / folder for folder in PurePosixPath(name).parents)
         return path
+
+
+def _file_of(stored: AnyArray) -> memoryview:
+    """Return what `safetensors.numpy.save` would. That copies the values twice, and holds up every other thread."""
+    entry = {"dtype": _TYPE_CODES[stored.dtype.name], "shape": stored.shape, "data_offsets": [0, stored.nbytes]}
+    header = json.dumps({_KEY: entry}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    start = np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8)
+    return np.concatenate([start, stored.reshape(-1).view(np.uint8)]).data

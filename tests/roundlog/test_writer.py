@@ -2,12 +2,14 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from flaudit.aggregation import Aggregation
 from flaudit.errors import InvalidInputError, RuleError
 from flaudit.inspection.validation import validate
 from flaudit.roundlog import Layout, RoundLog, State, create_log
-from flaudit.roundlog.arrays import FLOAT_TYPES, describe, numpy_type
+from flaudit.roundlog.arrays import DATA_TYPES, FLOAT_TYPES, describe, numpy_type
+from flaudit.roundlog.directory import DirectorySink
 from flaudit.roundlog.hdf5 import Hdf5Sink, Hdf5Source
 from flaudit.roundlog.schema import FORMAT, VERSION, Participant, Run, Tensor
 from flaudit.roundlog.writer import Preamble
@@ -72,3 +74,12 @@ def test_hdf5_arrays_are_read_aligned(tmp_path, size):
         for found in (source.array(name, describe(values)) for name in names):
             assert found.flags.aligned
             np.testing.assert_array_equal(found, values)
+
+
+@pytest.mark.parametrize("dtype", DATA_TYPES)
+def test_a_directorys_files_are_the_librarys(dtype, tmp_path):
+    for at, shape in enumerate([(), (0,), (3, 0), (7,), (2, 3, 100)]):
+        values = np.asarray(np.random.default_rng(0).integers(100, size=shape)).astype(numpy_type(dtype))
+        with closing(DirectorySink(tmp_path)) as sink:
+            sink.put_array(str(at), values)
+        assert (tmp_path / f"{at}.safetensors").read_bytes() == safetensors.numpy.save({"values": values})
