@@ -2,12 +2,13 @@
 
 import heapq
 import textwrap
-from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
 from flaudit.cli.terminal import table
 from flaudit.findings import Findings
-from flaudit.findings.schema import ClientFinding, Edited, Metric, Repair, Sample, Similarity, Skipped
+from flaudit.findings.omissions import omissions_of
+from flaudit.findings.schema import ClientFinding, Edited, Metric, Repair, Sample, Similarity
 from flaudit.wording import spans
 
 _MAX_ROWS = 25
@@ -43,13 +44,10 @@ def _facts(findings: Findings) -> Iterator[tuple[str, str]]:
         yield "Attack rounds", spans(findings.flagged_rounds) or "none found"
     if findings.step("attribute") is not None and not findings.flagged_clients:
         yield "Attackers", "none named"
-    skipped = findings.of(Skipped)
-    for reason, count in Counter(one.reason for one in skipped).items():
-        alike = [one for one in skipped if one.reason == reason]
-        rounds = spans({one.round for one in alike if one.round is not None})
-        clients = ", ".join(list(dict.fromkeys(one.client for one in alike if one.client))[:_MAX_ROWS])
-        where = f"{reason} in round{'s' * (count > 1)} {rounds}{f', from {clients}' if clients else ''}"
-        yield "Not judged", where if rounds else alike[0].detail
+    for one in omissions_of(findings):
+        clients = ", ".join(islice(one.clients, _MAX_ROWS))
+        where = f"{one.reason} in round{'s' * (one.count > 1)} {spans(one.rounds)}"
+        yield "Not judged", where + f", from {clients}" * bool(clients) if one.rounds else one.detail
     if findings.of(Edited):
         yield "Warning", "these findings were edited, and accepted with --accept-edited"
 
@@ -74,8 +72,7 @@ def _shifts(findings: Findings) -> list[tuple[object, ...]]:
 
 
 def _clients(findings: Findings) -> list[tuple[object, ...]]:
-    clients = sorted(findings.of(ClientFinding), key=lambda one: -one.score)
-    accused = [one for one in clients if one.flagged]
+    accused = sorted((one for one in findings.each(ClientFinding) if one.flagged), key=lambda one: -one.score)
     if not accused:
         return []
     rows: list[tuple[object, ...]] = [("Attacker", "Score", "Rounds")]
@@ -85,8 +82,8 @@ def _clients(findings: Findings) -> list[tuple[object, ...]]:
         rows.append((one.client, f"{one.score:.1f}", spans(one.rounds) + note))
     if len(accused) > _MAX_ROWS:
         rows.append((f"{len(accused) - _MAX_ROWS} more", "", "see --json"))
-    if others := [one.score for one in clients if not one.flagged]:
-        rows.append((f"({len(others)} others)", f"{others[0]:.1f}", "at most; not accused"))
+    if others := [one.score for one in findings.each(ClientFinding) if not one.flagged]:
+        rows.append((f"({len(others)} others)", f"{max(others):.1f}", "at most; not accused"))
     return rows
 
 

@@ -61,7 +61,8 @@ def load_clicks(path: Path) -> Clicks:
 
 def _columns(path: Path) -> dict[str, str]:
     """Return the heading that the file uses for each column that it has."""
-    words = {as_key(cell) for cell in re.split(r'[,;\t|\n"]', read_text(path)[:_HEAD])}
+    lines = ({as_key(cell) for cell in re.split(r'[,;\t|"]', line)} for line in read_text(path)[:_HEAD].split("\n"))
+    words = max(lines, key=lambda line: sum(not line.isdisjoint(_HEADINGS[role]) for role in _REQUIRED))
     columns = {role: heading for role, usual in _HEADINGS.items() for heading in usual[::-1] if heading in words}
     for role in _REQUIRED:
         if role not in columns:

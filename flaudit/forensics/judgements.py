@@ -2,8 +2,8 @@
 
 import heapq
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Set
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
 
@@ -19,7 +19,7 @@ from flaudit.forensics.tracing import Analysis, Trace
 from flaudit.records import rounded
 from flaudit.roundlog import RoundLog
 
-_ROUND, _SCORE = attrgetter("round"), attrgetter("score")
+_ROUND = attrgetter("round")
 
 
 def judge_updates(trace: Trace, *, is_backdoor: bool) -> Iterator[UpdateFinding]:
@@ -70,39 +70,46 @@ def _by_steps(trace: Trace, *, is_backdoor: bool) -> Iterator[RoundFinding]:
             )
 
 
-def judge_senders(updates: Iterable[UpdateFinding], attack_rounds: Set[int]) -> tuple[list[ClientFinding], set[int]]:
-    """Return a record for each client, flagged if one of its updates in an attack round is.
+class Senders:
+    """What each client's updates come to. There can be as many clients as updates, so little is kept of each.
 
-    With them come the attack rounds that have no update to judge.
+    Attributes:
+        blind: The attack rounds that have no update to judge.
     """
-    highest, counts, blind = dict[str, UpdateFinding](), Counter[str](), set(attack_rounds)
-    shots_of = defaultdict(list)
-    for one in updates:
-        blind.discard(one.round)
-        counts[one.client] += 1
-        highest[one.client] = max(highest.get(one.client, one), one, key=_SCORE)
-        if one.flagged and one.round in attack_rounds:
-            shots_of[one.client].append(one)
-    findings = []
-    for client, count in counts.items():
-        shots = shots_of.get(client, [])
-        strongest = max(shots, key=_SCORE, default=highest.pop(client))
-        findings.append(
-            ClientFinding(
+
+    def __init__(self, updates: Iterable[UpdateFinding], attack_rounds: Collection[int]) -> None:
+        self.blind, self._counts = set(attack_rounds), Counter[str]()
+        self._highest: dict[str, tuple[float, bytes]] = {}
+        self._shots: dict[str, list[UpdateFinding]] = {}
+        for one in updates:
+            self.blind.discard(one.round)
+            self._counts[one.client] += 1
+            if one.client not in self._highest or one.score > self._highest[one.client][0]:
+                self._highest[one.client] = one.score, one.to_json()
+            if one.flagged and one.round in attack_rounds:
+                self._shots.setdefault(one.client, []).append(one)
+
+    def judge(self) -> Iterator[ClientFinding]:
+        """Yield, once, a record for each client, flagged if one of its updates in an attack round is."""
+        while self._highest:
+            client, (_, highest) = self._highest.popitem()
+            shots = self._shots.get(client, [])
+            strongest = max(shots, key=attrgetter("score")) if shots else UpdateFinding.from_json(highest)
+            yield ClientFinding(
                 client=client,
                 flagged=bool(shots),
                 score=strongest.score,
                 rounds=[one.round for one in shots],
                 attempts=[one.round for one in shots if one.rejected] or None,
-                evidence=strongest.evidence | {"strongest_round": strongest.round, "updates": count},
+                evidence=strongest.evidence | {"strongest_round": strongest.round, "updates": self._counts.pop(client)},
             )
-        )
-    return findings, blind
 
 
-def judge_attendance(log: RoundLog, released: int, attack_rounds: Collection[int], alpha: float) -> list[ClientFinding]:
-    """Return a record for each client from who took part alone. The score is -log10 of the corrected p-value."""
-    return [
+def judge_attendance(
+    log: RoundLog, released: int, attack_rounds: Collection[int], alpha: float
+) -> Iterator[ClientFinding]:
+    """Yield a record for each client from who took part alone. The score is -log10 of the corrected p-value."""
+    return (
         ClientFinding(
             client=client,
             flagged=result.p_value <= alpha,
@@ -116,7 +123,7 @@ def judge_attendance(log: RoundLog, released: int, attack_rounds: Collection[int
             },
         )
         for client, result in attendance(log, released, attack_rounds).items()
-    ]
+    )
 
 
 def unjudged(scan: Scan) -> Iterator[Finding]:

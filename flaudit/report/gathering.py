@@ -1,7 +1,6 @@
 """From the facts to a report's content. Every client id and path passes through `Naming` here."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,8 @@ from flaudit.compliance.law import LAW
 from flaudit.compliance.lineage import backdoor_lineage, erasure_lineage
 from flaudit.digests import file_sha256
 from flaudit.evaluation.models import repaired_file
-from flaudit.findings.schema import Edited, Finding, Metric, Repair, Sample, Skipped, Step
+from flaudit.findings.omissions import omissions_of
+from flaudit.findings.schema import Edited, Finding, Metric, Repair, Sample, Step
 from flaudit.findings.stream import pieces_of
 from flaudit.report.content import Exhibit, Incident, Report, Suspect, Unjudged
 from flaudit.report.naming import Naming, natural_order
@@ -86,16 +86,13 @@ def _suspects(facts: Facts, naming: Naming) -> Iterator[Suspect]:
 
 
 def _unjudged(facts: Facts, naming: Naming) -> Iterator[Unjudged]:
-    by_reason = defaultdict(list)
-    for one in facts.findings.of(Skipped):
-        by_reason[one.reason].append(one)
-    for reason, alike in by_reason.items():
-        is_private = naming.is_pseudonymous and reason == "no-test-data"  # Its detail quotes a path.
+    for one in omissions_of(facts.findings):
+        is_private = naming.is_pseudonymous and one.reason == "no-test-data"  # Its detail quotes a path.
         yield Unjudged(
-            reason=reason,
-            detail=_WITHHELD if is_private else alike[0].detail + (" Likewise for the others." if alike[1:] else ""),
-            rounds=sorted({one.round for one in alike if one.round is not None}),
-            clients=naming.clients({one.client for one in alike if one.client}),
+            reason=one.reason,
+            detail=_WITHHELD if is_private else one.detail + " Likewise for the others." * (one.count > 1),
+            rounds=sorted(one.rounds),
+            clients=naming.clients(one.clients),
         )
 
 

@@ -1,10 +1,14 @@
 """The third stage: who attacked."""
 
+from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple, Self
+
 from flaudit.baselines import filters
 from flaudit.baselines.cooccurrence import count_appearances
 from flaudit.findings import Findings
 from flaudit.findings.schema import ClientFinding, Finding, Skipped, UpdateFinding, Verdict
-from flaudit.forensics.judgements import judge_attendance, judge_senders, judge_updates
+from flaudit.forensics.judgements import Senders, judge_attendance, judge_updates
 from flaudit.stages.analyst import named_clients
 from flaudit.stages.casefile import CaseFile, open_case
 from flaudit.stages.detection import alpha_of, default_verdict, ensure_detection
@@ -44,6 +48,7 @@ def _ensure_rounds(case: CaseFile, judgement: Judgement, attribution: Attributio
 
 def _run(case: CaseFile, judgement: Judgement, attribution: Attribution) -> None:
     params: dict[str, object] = {"method": attribution.method}
+    results: Iterable[Finding]
     if judgement.clients is not None:
         params = {"method": "analyst", "clients": judgement.clients}
         results = named_clients(case.log, case.released, judgement.clients, set(case.findings.flagged_rounds))
@@ -74,7 +79,7 @@ def _run(case: CaseFile, judgement: Judgement, attribution: Attribution) -> None
     case.add(_COMMAND, params, results)
 
 
-def _default(case: CaseFile, alpha: float) -> list[Finding]:
+def _default(case: CaseFile, alpha: float) -> Iterable[Finding]:
     findings, extra = case.findings, list[Finding]()
     step, rounds = findings.step("detect-rounds"), set(findings.flagged_rounds)
     if step is not None and step.params.get("method") == "default":
@@ -86,17 +91,30 @@ def _default(case: CaseFile, alpha: float) -> list[Finding]:
         if step is not None and step.params.get("method") != "analyst":
             rounds = rounds if verdict.verdict == "backdoor" else set()
             extra.append(verdict)
-    senders, blind = judge_senders(updates, rounds)
-    clients = {one.client: one for one in senders}
-    for one in judge_attendance(case.log, case.released, blind, alpha):
-        if one.client not in clients or (one.flagged and not clients[one.client].flagged):
-            clients[one.client] = one
-    if rounds and not any(one.flagged for one in clients.values()):
+    senders = Senders(updates, rounds)
+    clients = {one.client: _Ranked.of(one) for one in senders.judge()}
+    for one in judge_attendance(case.log, case.released, senders.blind, alpha):
+        if one.client not in clients or (one.flagged and clients[one.client].is_unflagged):
+            clients[one.client] = _Ranked.of(one)
+    if rounds and all(one.is_unflagged for one in clients.values()):
         cause = "their updates are not stored, and nobody took part in them too often for chance"
-        cause = cause if blind else "the evidence against any one client is too weak"
+        cause = cause if senders.blind else "the evidence against any one client is too weak"
         detail = f"Nobody can be named for the attack rounds: {cause}."
         extra.append(Skipped(reason="no-attribution", detail=detail))
-    return [*sorted(clients.values(), key=lambda one: (not one.flagged, -one.score, one.client)), *extra]
+    return chain((ClientFinding.from_json(one.record) for one in sorted(clients.values())), extra)
+
+
+class _Ranked(NamedTuple):
+    """A client's record as JSON, which takes a fifth of the memory. The strongest suspect sorts first."""
+
+    is_unflagged: bool
+    negative_score: float
+    client: str
+    record: bytes
+
+    @classmethod
+    def of(cls, one: ClientFinding) -> Self:
+        return cls(not one.flagged, -one.score, one.client, one.to_json())
 
 
 def _filter_verdict(case: CaseFile, clients: list[ClientFinding], method: str) -> Verdict:

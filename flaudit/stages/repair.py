@@ -79,7 +79,7 @@ def run_repair(case: CaseFile, model_out: Path, remedy: Remedy) -> None:
 def attempt_repair(case: CaseFile, remedy: Remedy) -> tuple[Repair, Vector | None]:
     """Return the outcome for a case whose attackers are known, and the weights if they passed their checks."""
     findings = case.findings
-    accused = {one.client: one.rounds for one in findings.of(ClientFinding) if one.flagged}
+    accused = {one.client: one.rounds for one in findings.each(ClientFinding) if one.flagged}
     accusation = Accusation.of(accused, findings.flagged_rounds)
     verdict = findings.verdict.verdict if findings.verdict else "inconclusive"
     if verdict == "no-evidence":

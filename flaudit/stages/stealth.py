@@ -97,7 +97,7 @@ def _suspects(findings: Findings, log: RoundLog, released: int, settings: Stealt
     check_rounds(settings.rounds or (), log, released)
     check_clients(sorted(settings.clients or ()), sent, released)
     rounds = set(findings.flagged_rounds if settings.rounds is None else settings.rounds)
-    accused = {one.client: () if settings.rounds else one.rounds for one in findings.of(ClientFinding) if one.flagged}
+    accused = {one.client: () if settings.rounds else one.rounds for one in findings.each(ClientFinding) if one.flagged}
     if settings.clients is not None:
         accused = dict.fromkeys(settings.clients, ())
     suspects = {

@@ -89,6 +89,11 @@ def test_click_table_is_ordered_by_time_however_it_was_saved(tmp_path, style):
     assert pairs(dataset, "test") == [("c", "c"), ("cc", "a"), ("cca", "b"), ("a", "c")]
 
 
+def test_an_item_may_be_named_like_a_column(tmp_path):
+    named = [["timestamp" if item == "a" else item for item in one] for one in SESSIONS]
+    assert "timestamp" in load_dataset(table(tmp_path / "clicks.csv", sessions=named)).class_names
+
+
 def test_sessions_of_one_user_have_one_owner(tmp_path):
     users = ["ann", "", "ann", "NA", "1"] * 2
     rows = [f"{at},{item},{at},{user}" for at, user in enumerate(users) for item in "ab"]
