@@ -9,7 +9,7 @@ from pydantic import JsonValue
 
 from flaudit.errors import RuleError
 from flaudit.model.budget import Budget
-from flaudit.model.convolution import conv2d
+from flaudit.model.shortcuts import shortened
 from flaudit.model.tensors import for_analysis
 from flaudit.roundlog.arrays import FLOAT_TYPES, AnyArray
 from flaudit.roundlog.graph import INPUT, PYTHON_OPERATORS, references
@@ -17,7 +17,6 @@ from flaudit.roundlog.schema import Graph
 
 Tensors = Mapping[str, torch.Tensor]
 _MAKERS = ("aten.arange.", "aten.full.", "aten.ones.", "aten.zeros.")  # They have no tensor whose device to take.
-_FASTER: dict[str, Callable[..., Any]] = {"aten.conv2d.default": conv2d}
 _Reader = Callable[[Mapping[str, Any]], Any]
 """Gives an argument's value, from the results, tensors and constants of one run."""
 
@@ -29,7 +28,7 @@ class GraphFunction:
         self._graph, self._device = graph, device
         self._constants = [for_analysis(values).to(device) for values in constants]
         self._affordable: set[torch.Size] = set()
-        self._functions = [_function(node.op) for node in graph.nodes]
+        self._functions = [(one := _function(node.op), shortened(node.op, one)) for node in graph.nodes]
         self._arguments = [(_reader(list(node.args)), _keyword_reader(node.kwargs)) for node in graph.nodes]
         last_use = {one["node"]: at for at, node in enumerate(graph.nodes) for one in references(node) if "node" in one}
         self._finished: list[list[JsonValue]] = [[] for _ in graph.nodes]
@@ -52,14 +51,14 @@ class GraphFunction:
         results: dict[Any, Any] = {INPUT: inputs}
         scopes = {"node": results, "tensor": tensors, "constant": self._constants}
         steps = zip(self._graph.nodes, self._functions, self._arguments, self._finished, strict=True)
-        for node, function, (read_args, read_kwargs), finished in steps:
+        for node, (function, call), (read_args, read_kwargs), finished in steps:
             args, kwargs = read_args(scopes), read_kwargs(scopes)
             try:
                 if budget and node.op not in PYTHON_OPERATORS:
                     budget.charge(node.name, function, args, kwargs)
                 if node.op.startswith(_MAKERS):  # After the budget, which refuses a device that a graph names.
                     kwargs["device"] = self._device
-                results[node.name] = _FASTER.get(node.op, function)(*args, **kwargs)
+                results[node.name] = call(*args, **kwargs)
             except (RuntimeError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
                 cause = str(error).partition("\n")[0]
                 if "can't allocate memory" in cause:  # The machine's fault, not the log's.

@@ -15,6 +15,7 @@ from flaudit.model.fitting import module_function
 from flaudit.model.interpreter import GraphFunction, Tensors
 from flaudit.model.logits import Forward, Source, find_source, logits_from
 from flaudit.model.tensors import for_analysis
+from flaudit.model.workers import keep_freed_memory
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.arrays import AnyArray, numpy_type
 from flaudit.roundlog.schema import NO_GRAPH
@@ -48,6 +49,7 @@ class Network:
 
     def __init__(self, log: RoundLog, factory: str | None = None, device: str = "cpu") -> None:
         self.layout, self.factory, self.device = log.layout, factory, device_named(device)
+        keep_freed_memory()
         if factory is not None:
             self._function = module_function(build_module(factory), factory, log, self.device)
         elif log.run.graph is not None:
