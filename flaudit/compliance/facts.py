@@ -103,10 +103,8 @@ class Facts:
     @cached_property
     def unattended_rounds(self) -> list[int]:
         """The rounds of which the log does not say who took part."""
-        rounds = self.log.rounds
-        return [
-            number for number in self.training_rounds if number not in rounds or rounds[number].participants is None
-        ]
+        rounds = self.log.rounds.outlines
+        return [number for number in self.training_rounds if number not in rounds or rounds[number].sampled is None]
 
     @cached_property
     def verdict(self) -> str | None:

@@ -1,10 +1,10 @@
 """What one pass over the log gathers: a row for each update and for each stored global model."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flaudit.aggregation import Vector
+from flaudit.forensics.excerpts import kept_places
 from flaudit.forensics.sketch import BUCKETS
 from flaudit.roundlog import RoundLog
-from flaudit.roundlog.replay import excerpt
-from flaudit.roundlog.schema import Participant, Round
+from flaudit.roundlog.schema import Participant
 
 Rows = NDArray[Any]
-EXCERPT = 2**12
+_PART_ROWS = 64
 _SURVEY_ROWS = 700
 _OF_CHANGES = ("norm", "push", "trigger_push", "effect", "trigger_effect")
 _OF_MODELS = ("margin", "lead", "model_norm", "cosine", "euclidean", "jensen_shannon")
@@ -34,17 +34,18 @@ def row_type(log: RoundLog) -> np.dtype[Any]:
     other fields are for steps alone, and describe the model that the step leads to. The first row
     describes the released model's gradient, which identifies the architecture.
 
-    Sketches can replay only a linear server rule. Under another, a row has an `excerpt` of its update or its model.
+    An `excerpt` holds the `kept_places` of the update, or of that model.
     """
-    server, size = log.run.aggregation, log.layout.parameter_count
-    kept = len(excerpt(np.broadcast_to(0, size), EXCERPT)) if server.can_replay and not server.is_linear else 0
-    vectors = [("sketch", "<f4", (min(size, BUCKETS),)), ("excerpt", "<f4", (kept,))]
+    vectors = [
+        ("sketch", "<f4", (min(log.layout.parameter_count, BUCKETS),)),
+        ("excerpt", "<f4", (len(kept_places(log)),)),
+    ]
     numbers = [(name, "<f8") for name in (*_OF_CHANGES, *_OF_MODELS)]
     return np.dtype([*numbers, *vectors, ("is_weighed", "<u4"), ("checksum", "<u4")])
 
 
 class Stretch(NamedTuple):
-    """The rounds from one stored model to the next, which can be scanned without any other.
+    """The rounds from one stored model to the next.
 
     Attributes:
         before: The round of the model that it starts from; for the first model, its own.
@@ -70,16 +71,41 @@ class Stretch(NamedTuple):
 
     def has_all_updates(self, log: RoundLog) -> bool:
         """Return whether each of its rounds is recorded, with every update that was aggregated."""
-        return sum(record.has_all_updates for record in self.records(log)) == self.after - self.before
+        return (
+            sum(log.rounds.outlines[number].has_all_updates for number in self.recorded(log))
+            == self.after - self.before
+        )
 
-    def records(self, log: RoundLog) -> Iterator[Round]:
-        """Yield those of its rounds that are recorded."""
-        return (log.rounds[number] for number in range(self.before + 1, self.after + 1) if number in log.rounds)
+    def recorded(self, log: RoundLog) -> Iterator[int]:
+        """Yield those of its rounds that have a record."""
+        return (number for number in range(self.before + 1, self.after + 1) if number in log.rounds)
+
+    def updates(self, log: RoundLog, start: int = 0) -> Iterator["Update"]:
+        """Yield its stored updates, from that row on."""
+        rows = range(max(start, self.row + 1), self.rows.stop)
+        sent = log.rounds.updates_from(log.rounds.stored_until(self.before) + rows.start - self.row - 1)
+        return (Update(row, *one) for row, one in zip(rows, sent, strict=False))
+
+
+class Part(NamedTuple):
+    """Neighbouring rows of a stretch: one task for a worker. The first part has the step."""
+
+    stretch: Stretch
+    row: int
+
+    @property
+    def rows(self) -> slice:
+        """All of its rows."""
+        return slice(self.row, min(self.row + _PART_ROWS, self.stretch.rows.stop))
+
+    @property
+    def has_step(self) -> bool:
+        """Whether its first row is that of the step."""
+        return self.row == self.stretch.row
 
     def updates(self, log: RoundLog) -> Iterator["Update"]:
         """Yield its stored updates."""
-        sent = ((record.round, position, sender) for record in self.records(log) for position, sender in record.updates)
-        return (Update(row, *one) for row, one in enumerate(sent, self.row + 1))
+        return islice(self.stretch.updates(log, self.row), self.rows.stop - self.row - self.has_step)
 
 
 class Update(NamedTuple):
@@ -94,14 +120,15 @@ class Update(NamedTuple):
 def stretches_of(log: RoundLog, released: int) -> list[Stretch]:
     """Cut the log, up to the released model, at its stored models."""
     first = min(log.rounds)
-    stretches, size = [Stretch(first, first, 1, 0)], 0
-    for number, record in log.rounds.items():
-        if first < number <= released:
-            size += len(record.updates)
-            if record.model is not None:
-                stretches.append(Stretch(stretches[-1].after, number, stretches[-1].rows.stop, size))
-                size = 0
+    stretches, stored_until = [Stretch(first, first, 1, 0)], log.rounds.stored_until
+    for before, after in pairwise(number for number in log.checkpoints if number <= released):
+        stretches.append(Stretch(before, after, stretches[-1].rows.stop, stored_until(after) - stored_until(before)))
     return stretches
+
+
+def parts_of(stretches: Iterable[Stretch]) -> Iterator[Part]:
+    """Cut stretches into tasks that take little memory, and that many workers can share."""
+    return (Part(one, row) for one in stretches for row in range(one.row, one.rows.stop, _PART_ROWS))
 
 
 def survey_of(stretches: Sequence[Stretch]) -> list[Stretch]:
@@ -127,13 +154,23 @@ class Scan:
         """Yield each update, in order."""
         return (update for stretch in self.stretches for update in stretch.updates(self.log))
 
+    def around(self, number: int) -> Stretch:
+        """Return the stretch that holds a round."""
+        return self.stretches[bisect_left(self.stretches, number, key=attrgetter("after"))]
+
+    def rows_in(self, number: int) -> dict[int, int]:
+        """Return the rows of a round's stored updates, by their positions."""
+        stretch, rounds = self.around(number), self.log.rounds
+        first = stretch.row + 1 + rounds.stored_until(number - 1) - rounds.stored_until(stretch.before)
+        return {position: row for row, (position, _) in enumerate(rounds[number].updates, first)}
+
     def change(self, row: int) -> Vector:
         """Read the parameters of a row's update or step from the log."""
         log, size = self.log, self.log.layout.parameter_count
         stretch = self.stretches[bisect_right(self.stretches, row, key=attrgetter("row")) - 1]
         if row == stretch.row:
             return log.model(stretch.after)[:size] - log.model(stretch.before)[:size]
-        update = next(islice(stretch.updates(log), row - stretch.row - 1, None))
+        update = next(stretch.updates(log, row))
         return log.update(update.round, update.position)[:size]
 
     def timeline(self, field: str) -> NDArray[np.float64]:

@@ -1,11 +1,10 @@
-"""Turning one stretch of the log into its rows, in whichever process that is asked for."""
+"""Turning one part of the log into its rows, in whichever process that is asked for."""
 
 import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,16 +13,15 @@ from threadpoolctl import threadpool_limits
 
 from flaudit.aggregation import Vector
 from flaudit.errors import InvalidInputError
+from flaudit.forensics.excerpts import kept_places
 from flaudit.forensics.foil import lead
 from flaudit.forensics.probe import Probe, margins_of
-from flaudit.forensics.scan import EXCERPT, Rows, Stretch
+from flaudit.forensics.scan import Part, Rows
 from flaudit.forensics.similarity import compare_outputs
 from flaudit.forensics.sketch import CountSketch
 from flaudit.model.network import Network
 from flaudit.roundlog import RoundLog
-from flaudit.roundlog.replay import excerpt, length
-
-_STACKED = 64  # Models whose logits are reduced together.
+from flaudit.roundlog.replay import length
 
 
 class Scanner:
@@ -35,7 +33,7 @@ class Scanner:
         self._path, self._digest, self._count = log.path.absolute(), log.digest, log.layout.parameter_count
         self._factory, self._device, self._source = network.factory, str(network.device), network.source
         self._inputs, self._labels, self._released = probe.with_foils, probe.labels, probe.logits
-        self._sketch = CountSketch(self._count, log.digest)
+        self._sketch, self._kept = CountSketch(self._count, log.digest), kept_places(log)
         self._models: dict[int, tuple[Vector, Callable[[], torch.Tensor]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -49,54 +47,55 @@ class Scanner:
         rows["is_weighed"] = True
         return rows
 
-    def rows_of(self, stretch: Stretch, begun: Rows | None, directions: Vector | None) -> Rows:
-        """Return a stretch's rows, which are weighed if there are directions.
+    def rows_of(self, part: Part, begun: Rows | None, directions: Vector | None) -> Rows:
+        """Return a part's rows, which are weighed if there are directions.
 
         Args:
-            stretch: What to read.
+            part: What to read.
             begun: Its rows from the survey, if it was in that.
             directions: The new parts of the two gradients.
         """
         torch.set_num_threads(1)
         with torch.no_grad(), np.errstate(over="ignore", invalid="ignore"):  # What is not finite is reported later.
             if begun is None or directions is None:
-                return self._scan(stretch, directions)
-            log, rows = self._log, begun.copy()
-            ends = log.model(stretch.before), log.model(stretch.after)
-            self._describe(rows[0], self._step(*ends), directions, is_begun=True)
-            for row, update in zip(rows[1:], self._updates(stretch), strict=True):
+                return self._scan(part, directions)
+            rows = begun.copy()
+            if part.has_step:
+                step = self._step(self._log.model(part.stretch.before), self._log.model(part.stretch.after))
+                self._describe(rows[0], step, directions, is_begun=True)
+            for row, update in self._updates(part, rows):
                 self._describe(row, self._pieces(update), directions, is_begun=True)
             return rows
 
-    def _scan(self, stretch: Stretch, directions: Vector | None) -> Rows:
-        rows = np.zeros(1 + stretch.size, self._row_type)
-        outputs, measured = self._outputs(stretch, rows, directions), []
-        while some := list(islice(outputs, _STACKED)):
-            measured.append(margins_of(torch.stack(some), self._labels))
-            own = some[-1][: len(self._labels)].double()
-        margins, contrasts = map(np.concatenate, zip(*measured, strict=True))
+    def _scan(self, part: Part, directions: Vector | None) -> Rows:
+        rows = np.zeros(part.rows.stop - part.row, self._row_type)
+        outputs = list(self._outputs(part, rows, directions))
+        margins, contrasts = margins_of(torch.stack(outputs), self._labels)
         # The step is measured last, and its row comes first.
-        rows["push"], rows["trigger_push"] = (np.roll(one[1:] - one[0], 1) for one in (margins, contrasts))
-        step = rows[0]
-        step["margin"], step["lead"] = margins[-1], float(lead(own, self._labels).mean())
-        step["cosine"], step["euclidean"], step["jensen_shannon"] = compare_outputs(self._released, own)
+        rows["push"], rows["trigger_push"] = (
+            np.roll(one[1:] - one[0], int(part.has_step)) for one in (margins, contrasts)
+        )
+        if part.has_step:
+            step, own = rows[0], outputs[-1][: len(self._labels)].double()
+            step["margin"], step["lead"] = margins[-1], float(lead(own, self._labels).mean())
+            step["cosine"], step["euclidean"], step["jensen_shannon"] = compare_outputs(self._released, own)
         return rows
 
-    def _outputs(self, stretch: Stretch, rows: Rows, directions: Vector | None) -> Iterator[torch.Tensor]:
-        """Yield the logits of the first model, of that with each update, and of the last, and describe each change."""
-        start, (moved, logits) = self._log.model(stretch.before), self._own_model()
+    def _outputs(self, part: Part, rows: Rows, directions: Vector | None) -> Iterator[torch.Tensor]:
+        """Yield the logits of the first model, of that with each update, and after any step. Describe each change."""
+        start, (moved, logits) = self._log.model(part.stretch.before), self._own_model()
         np.copyto(moved, start)
         yield logits()
-        for row, update in zip(rows[1:], self._updates(stretch), strict=True):
+        for row, update in self._updates(part, rows):
             self._describe(row, self._applied(update, start, moved), directions)
-            self._keep_excerpt(row, update)
+            row["excerpt"] = update[self._kept]
             yield logits()
-        end = self._log.model(stretch.after)  # By now, the next stretch's thread has usually hashed it.
-        self._describe(rows[0], self._step(start, end), directions)
-        self._keep_excerpt(rows[0], end)
-        rows[0]["model_norm"] = length(end[: self._count])
-        np.copyto(moved, end)
-        yield logits()
+        if part.has_step:
+            end = self._log.model(part.stretch.after)  # By now, the next stretch's thread has usually hashed it.
+            self._describe(rows[0], self._step(start, end), directions)
+            rows[0]["excerpt"], rows[0]["model_norm"] = end[self._kept], length(end[: self._count])
+            np.copyto(moved, end)
+            yield logits()
 
     def _own_model(self) -> tuple[Vector, Callable[[], torch.Tensor]]:
         """Return this thread's weights, and the function that gives their logits."""
@@ -120,12 +119,9 @@ class Scanner:
             row["norm"], row["sketch"] = norm, sketch.astype(np.float64) / (norm or 1.0)
         (row["effect"], row["trigger_effect"]), row["is_weighed"] = effects, directions is not None
 
-    def _keep_excerpt(self, row: np.void, values: Vector) -> None:
-        if row["excerpt"].size:
-            row["excerpt"] = excerpt(values[: self._count], EXCERPT)
-
-    def _updates(self, stretch: Stretch) -> Iterator[Vector]:
-        return (self._log.update(one.round, one.position) for one in stretch.updates(self._log))
+    def _updates(self, part: Part, rows: Rows) -> Iterator[tuple[np.void, Vector]]:
+        log = self._log
+        return ((rows[one.row - part.row], log.update(one.round, one.position)) for one in part.updates(log))
 
     def _pieces(self, change: Vector) -> Iterator[Vector]:
         return (change[span] for span in self._sketch.spans)

@@ -1,4 +1,4 @@
-"""The pass over the log: a map over its stretches, on this machine's threads or on a cluster."""
+"""The pass over the log: a map over its parts, on this machine's threads or on a cluster."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,14 +16,14 @@ from flaudit.forensics.cache import ScanFile
 from flaudit.forensics.changes import MIN_CHANGES, least_suspect, steps_of, updates_of
 from flaudit.forensics.novelty import Novelty
 from flaudit.forensics.probe import Probe
-from flaudit.forensics.scan import Rows, Scan, Stretch, survey_of
+from flaudit.forensics.scan import Part, Rows, Scan, Stretch, parts_of, survey_of
 from flaudit.forensics.scanner import Scanner
 from flaudit.model.workers import threads_per_operation, worker_pool
 from flaudit.progress import tracked
 from flaudit.roundlog import RoundLog
 
 _HASHED_A_SECOND = 2e9  # Bytes.
-_QUEUED = 2**13  # Stretches. Each waiting task takes a few kilobytes.
+_QUEUED = 2**13  # Parts. Each waiting task takes a few kilobytes.
 _LOCKED_SECONDS = 4e-4  # About how much Python each update takes.
 
 
@@ -45,16 +45,16 @@ def fill_scan(
         scanner, gradient = Scanner(log, probe, file.row_type), probe.gradient(probe.inputs)
         executor = cluster or stack.enter_context(worker_pool(threads or _useful_threads(probe)))
 
-        def begin(wanted: Sequence[Stretch], directions: Vector | None) -> Iterator[Rows]:
-            begun = [file.rows[one.rows].copy() if file.has(one.rows) else None for one in wanted]
+        def begin(wanted: Sequence[Part], directions: Vector | None) -> Iterator[Rows]:
+            begun = [file.rows[one.rows] if file.has(one.rows) else None for one in wanted]
             return executor.map(partial(scanner.rows_of, directions=directions), wanted, begun)
 
-        def fill(description: str, wanted: Sequence[Stretch], directions: Vector | None) -> None:
+        def fill(description: str, wanted: Sequence[Part], directions: Vector | None) -> None:
             results = chain.from_iterable(
                 begin(wanted[at : at + _QUEUED], directions) for at in range(0, len(wanted), _QUEUED)
             )
-            for stretch, rows in zip(wanted, tracked(results, description, len(wanted)), strict=True):
-                file.put(stretch.row, rows)
+            for part, rows in zip(wanted, tracked(results, description, len(wanted)), strict=True):
+                file.put(part.row, rows)
 
         # Another gradient means another model behind the same --model name, so no row can be kept.
         head = scanner.head(gradient)
@@ -63,8 +63,8 @@ def fill_scan(
             file.put(0, head)
         before_reading()
         survey = survey_of(stretches)
-        fill("surveying", [stretch for stretch in survey if not file.has(stretch.rows)], None)
-        if missing := [stretch for stretch in stretches if not file.is_finished(stretch.rows)]:
+        fill("surveying", [part for part in parts_of(survey) if not file.has(part.rows)], None)
+        if missing := [part for part in parts_of(stretches) if not file.is_finished(part.rows)]:
             gradients = [gradient, gradient - probe.gradient(probe.foils)]
             fill("scanning", missing, _new_directions(Scan(log, survey, file.rows), gradients, threads))
 

@@ -24,7 +24,7 @@ def _of_run(log: RoundLog) -> Iterator[str]:
     server = log.run.aggregation
     if not log.sealed:
         yield "the log was not sealed, so later rounds may be missing"
-    if any(record.updates for record in log.rounds.values()) and not server.can_replay:
+    if log.rounds.stored_until(max(log.rounds)) and not server.can_replay:
         cause = "declares noise" if server.noise_std else "has an unknown rule"
         yield f"the server {cause}, so no replay confirms the updates' payload, weights or round numbers"
     counts, attended = Counter[str](), 0

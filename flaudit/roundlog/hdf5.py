@@ -18,7 +18,7 @@ from flaudit.roundlog.container import SALVAGE_ADVICE, check_record_size, file_i
 from flaudit.roundlog.schema import Array
 
 _STAND_INS = {"bfloat16": "<u2", "bool": "u1"}  # HDF5 has no portable form of either.
-_CACHED_A_ROUND = 48  # Bytes.
+_CACHED_A_ROUND, _MAX_CACHE = 32, 2**26  # Bytes.
 _REMEMBERED = 4096  # Arrays whose place is kept, so that a short log is searched only once.
 
 
@@ -48,6 +48,7 @@ class Hdf5Source:
             self._raw.close()
             raise
         self._size = os.fstat(self._raw.fileno()).st_size
+        self._rounds = self._longest_record = 0
         self._offsets: dict[str, tuple[Array, int]] = {}
         self._group = lru_cache(maxsize=16)(self._object)  # A look-up costs more than hashing a small update.
 
@@ -62,6 +63,9 @@ class Hdf5Source:
             size = dataset.shape[0]
             check_record_size(name, size)
             offset = self._offset(name, dataset, size)
+        if size > self._longest_record:
+            self._longest_record = size
+            self._fit_cache()
         return os.pread(self._raw.fileno(), size, offset)
 
     def round_folders(self) -> list[str]:
@@ -69,10 +73,8 @@ class Hdf5Source:
         with _parsing(names.ROUNDS):
             group = self._object(names.ROUNDS)
             folders = [name.decode() for name in group] if isinstance(group, h5py.h5g.GroupID) else []
-        # The library's cache takes 14 times its nominal size in memory. It need hold little more than these names.
-        cache = self._file.id.get_mdc_config()
-        cache.max_size = min(cache.max_size, max(cache.initial_size, _CACHED_A_ROUND * len(folders)))
-        self._file.id.set_mdc_config(cache)
+        self._rounds = len(folders)
+        self._fit_cache()
         return folders
 
     def array(self, name: str, expected: Array) -> AnyArray:
@@ -94,6 +96,14 @@ class Hdf5Source:
         self._group.cache_clear()
         self._file.close()
         self._raw.close()
+
+    def _fit_cache(self) -> None:
+        """The library's cache takes 14 times its nominal size. It must hold the names of all rounds, and in one."""
+        cache = self._file.id.get_mdc_config()
+        cache.max_size = min(
+            _MAX_CACHE, cache.initial_size + _CACHED_A_ROUND * self._rounds + self._longest_record // 2
+        )
+        self._file.id.set_mdc_config(cache)
 
     def _find(self, name: str, expected: Array) -> int:
         with _parsing(name):

@@ -23,10 +23,15 @@ _CANCELLING = 100  # Times the step; honest updates together are a few times as 
 _EXCERPT = 2**14
 
 
-def excerpt(vector: AnyArray, size: int = _EXCERPT) -> Vector:
-    """Return about so many evenly spaced coordinates. Every rule works by coordinate, so it holds for these too."""
+def excerpt_stride(count: int) -> int:
+    """Return the spacing of an excerpt of so many values. It is odd, so as to meet every column."""
+    return count // _EXCERPT | 1
+
+
+def excerpt(vector: AnyArray) -> Vector:
+    """Return a copy of evenly spaced coordinates. Every rule works by coordinate, so it holds for these too."""
     with np.errstate(over="ignore"):
-        return np.array(vector[:: len(vector) // size | 1], np.float32)  # Odd, so as to meet every column.
+        return np.array(vector[:: excerpt_stride(len(vector))], np.float32)
 
 
 def length(vector: Vector) -> float:

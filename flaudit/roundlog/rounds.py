@@ -2,29 +2,67 @@
 
 import threading
 import zlib
+from array import array
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
-from flaudit.roundlog.schema import Round
+from flaudit.roundlog.schema import Participant, Round
 
 _PARSED_BYTES = 4 * 2**20  # Of JSON: about 20,000 updates, and ten times as much memory.
 _RECENT = 4
+
+
+class Outline(NamedTuple):
+    """What is asked of every round again and again. `sampled` is None if nobody knows who took part."""
+
+    sampled: int | None
+    stored: int
+    has_all_updates: bool
+    has_gap: bool
 
 
 class Rounds(Mapping[int, Round]):
     """Checked records by number, in order. Past the first few megabytes they are compressed, and parsed on demand.
 
     So go through them in order: each thread remembers only the last few.
+
+    Attributes:
+        outlines: By number. They cost no parsing.
     """
 
     def __init__(self) -> None:
         self._records: dict[int, Round | bytes] = {}
         self._size, self._local = 0, threading.local()
+        self.outlines: dict[int, Outline] = {}
+        self._distinct: dict[Outline, Outline] = {}
+        self._numbers, self._stored_before, self._positions = array("q"), array("q", [0]), array("i")
 
     def add(self, record: Round, raw: bytes) -> None:
         """Append a record, which was parsed from these bytes."""
         self._size += len(raw)
         self._records[record.round] = record if self._size <= _PARSED_BYTES else zlib.compress(raw, 1)
+        sampled = None if record.participants is None else len(record.participants)
+        outline = Outline(sampled, len(record.updates), record.has_all_updates, bool(record.gap))
+        self.outlines[record.round] = self._distinct.setdefault(outline, outline)
+        self._numbers.append(record.round)
+        self._positions.extend(position for position, _ in record.updates)
+        self._stored_before.append(len(self._positions))
+
+    def stored_until(self, number: int) -> int:
+        """Return how many updates are stored in this round and all before it."""
+        return self._stored_before[bisect_right(self._numbers, number)]
+
+    def updates_from(self, index: int) -> Iterator[tuple[int, int, Participant]]:
+        """Yield each stored update's round, position and entry, from the one that so many others precede."""
+        while index < len(self._positions):
+            at = bisect_right(self._stored_before, index) - 1
+            number, end = self._numbers[at], self._stored_before[at + 1]
+            participants = self[number].participants or ()
+            for one in range(index, end):
+                yield number, self._positions[one], participants[self._positions[one]]
+            index = end
 
     def __getitem__(self, number: int) -> Round:
         held = self._records[number]

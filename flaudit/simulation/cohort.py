@@ -103,7 +103,7 @@ class Cohort:
             torch.index_select(labels, 0, rows, out=stack.labels.flatten())
             stack.step()
         updates, losses = stack.values.cpu().numpy() - start.values, stack.losses.tolist()
-        return [(updates[at], losses[at] / len(request.batches)) for at, request in enumerate(requests)]
+        return [(updates[at], losses[at] / max(1, len(request.batches))) for at, request in enumerate(requests)]
 
     def _schedule(self, requests: Sequence[_UntrainedError]) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """Return the row numbers for each step, copy and place in the batch, and the data that they refer to."""

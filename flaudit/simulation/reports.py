@@ -16,6 +16,8 @@ def about_data(trainer: Trainer, start: State, shard: Examples) -> Report:
     """Return a recommender's number of examples, or the global model's loss and accuracy on clean local data."""
     if shard.inputs.dtype.kind == "i":
         return {"examples": len(shard.labels)}
+    if not len(shard.labels):
+        return {}
     trainer.load(start)
     inputs, labels = shard.take(slice(_EXAMPLES))
     logits = trainer.logits(inputs)

@@ -148,9 +148,8 @@ class CaseFile:
     def _hash_ahead(self) -> None:
         """Loading torch and finding the foils keep one CPU busy for seconds. The others can hash meanwhile."""
         unseen = (one for one in survey_of(self._stretches) if not self._scan_file.has(one.rows))
-        numbers = (number for one in unseen for number in range(one.before + 1, one.after + 1))
         ahead = self._ahead.enter_context(HashingAhead(self.log, (self.inquiry.threads or usable_cpus()) - 1))
-        ahead.start(number for number in numbers if number in self.log.rounds)
+        ahead.start(number for one in unseen for number in one.recorded(self.log))
 
     @cached_property
     def _stretches(self) -> list[Stretch]:

@@ -114,11 +114,11 @@ def _read_updates(
 ) -> tuple[list[Likeness], list[Features], int]:
     """Return each update's likeness, the features of those to be mapped, and how many could not be used."""
     count, checkpoints = log.layout.parameter_count, set(log.checkpoints)
-    records = [record for record in log.rounds.values() if record.round <= released and record.updates]
-    stored = [(record.round, one.client) for record in records for _, one in record.updates]
+    numbers = [number for number, outline in log.rounds.outlines.items() if number <= released and outline.stored]
+    stored = [(number, one.client) for number in numbers for _, one in log.rounds[number].updates]
     mapped, kept = _sample(stored, suspects), coordinates(count)
     updates, features = [], []
-    for record in tracked(records, "comparing updates", len(records)):
+    for record in tracked((log.rounds[number] for number in numbers), "comparing updates", len(numbers)):
         if record.round - 1 not in checkpoints:
             continue
         start = log.model(record.round - 1)[:count]

@@ -1,6 +1,8 @@
 import os
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,11 +12,11 @@ from torch import nn
 from flaudit.datasets import Dataset, Examples
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.model.export import manifest_of
-from flaudit.roundlog import Layout
+from flaudit.roundlog import Layout, RoundLog
 from flaudit.simulation.cnn import Block, CnnTrainer
 from flaudit.simulation.models import build_model, fastest_trainer
 from flaudit.simulation.run import simulate
-from flaudit.simulation.settings import Federation
+from flaudit.simulation.settings import Attack, Federation
 from flaudit.simulation.training import Trainer, batches
 
 
@@ -89,3 +91,22 @@ def test_log_does_not_depend_on_threads(tmp_path):
     for threads in (1, 3):
         simulate(tmp_path / f"{threads}.h5", federation, threads=threads)
     assert (tmp_path / "1.h5").read_bytes() == (tmp_path / "3.h5").read_bytes()
+
+
+def test_a_client_may_have_no_examples(tmp_path, recwarn):
+    crowded = Federation(architecture="cnn", quirk="sole-holder", clients=40, per_round=40, examples=41, rounds=1)
+    simulate(tmp_path / "run.h5", crowded, Attack(attack="none"))
+    with RoundLog(tmp_path / "run.h5") as log:
+        assert {"loss": 0.0} in [one.metrics for one in log.rounds[1].participants]
+    assert not [one for one in recwarn if one.category is RuntimeWarning]
+
+
+def test_a_damaged_cache_only_costs_time(tmp_path):
+    (tmp_path / "loops.py").write_text(
+        "import numba\nfrom flaudit.simulation.kernels import _compiled\n"
+        "@_compiled(numba.int64)\ndef twice(number): return 2 * number\n"
+    )
+    twice = runpy.run_path(str(tmp_path / "loops.py"))["twice"]
+    (index,) = Path(twice.stats.cache_path).glob("*twice*.nbi")
+    index.write_bytes(b"")
+    assert runpy.run_path(str(tmp_path / "loops.py"))["twice"](4) == 8

@@ -14,7 +14,7 @@ from flaudit.convert.run import convert
 from flaudit.convert.settings import Conversion
 from flaudit.cpus import usable_cpus
 from flaudit.errors import RuleError, UsageError
-from flaudit.forensics import scan, scanner
+from flaudit.forensics import excerpts, scan
 from flaudit.forensics.cache import ScanFile
 from flaudit.forensics.replaying import replay_scan
 from flaudit.forensics.scanner import Scanner
@@ -64,7 +64,7 @@ def test_stopped_job_resumes_from_its_finished_rounds(incident, inquiry, monkeyp
 def test_findings_depend_neither_on_threads_nor_on_batches(incident, inquiry, monkeypatch):
     expected = attribute(incident.log, afresh(inquiry, threads=1)).lines
     monkeypatch.setattr(ahead, "_WORTHWHILE", 0)
-    monkeypatch.setattr(scanner, "_STACKED", 5)
+    monkeypatch.setattr(scan, "_PART_ROWS", 4)
     assert attribute(incident.log, replace(inquiry, threads=4)).lines == expected
 
 
@@ -72,7 +72,8 @@ def test_findings_depend_neither_on_threads_nor_on_batches(incident, inquiry, mo
     "server", [Server(aggregator="median"), Server(server_optimizer="adam")], ids=["median", "adam"]
 )
 def test_replay_under_any_rule_reads_no_array_again(server, inquiry, tmp_path, monkeypatch):
-    simulate(tmp_path / "run.h5", Federation(architecture="cnn", rounds=4), Attack(attack="none"), server, threads=1)
+    monkeypatch.setattr(excerpts, "_KEPT_SHARE", 1)  # As for a large model.
+    simulate(tmp_path / "run.h5", Federation(rounds=4), Attack(attack="none"), server, threads=1)
     residuals, residual = [], Replay.residual
     monkeypatch.setattr(Replay, "residual", lambda *given: residuals.append(residual(*given)) or residuals[-1])
     with open_case(tmp_path / "run.h5", inquiry) as case:

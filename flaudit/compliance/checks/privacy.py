@@ -33,7 +33,7 @@ def clipping(facts: Facts) -> Iterator[Observation]:
         yield Observation(
             "gap", f"An update longer than the declared {bound:g} was not clipped to it.", client, [number]
         )
-    rounds = facts.log.rounds
+    rounds = facts.log.rounds.outlines
     if unseen := [
         number for number in facts.training_rounds if number not in rounds or not rounds[number].has_all_updates
     ]:
@@ -43,7 +43,7 @@ def clipping(facts: Facts) -> Iterator[Observation]:
 def epsilon(facts: Facts) -> Iterator[Observation]:
     """The declared epsilon is no smaller than its own parameters give over the logged rounds."""
     claim, rounds = facts.manifest.privacy, len(facts.training_rounds)
-    cohort = max(len(record.participants or ()) for record in facts.log.rounds.values())
+    cohort = max(outline.sampled or 0 for outline in facts.log.rounds.outlines.values())
     if claim is None:
         yield Observation("not_applicable", "Differential privacy is not claimed.")
     elif find_spec("dp_accounting") is None:

@@ -17,7 +17,7 @@ def unbroken_record(facts: Facts) -> Iterator[Observation]:
             yield Observation("unknown", UNATTENDED, rounds=[number])
         else:
             yield Observation("gap", "These rounds are not recorded.", rounds=[number])
-    if flawed := [number for number, record in log.rounds.items() if record.gap]:
+    if flawed := [number for number, outline in log.rounds.outlines.items() if outline.has_gap]:
         # The log's own words can hold a client's id.
         note = "The log says that something in or before these rounds was not recorded; flaudit info gives its reasons."
         yield Observation("gap", note, rounds=flawed)
@@ -65,7 +65,7 @@ def secure_aggregation(facts: Facts) -> Iterator[Observation]:
 
 
 def _rounds_with_updates(facts: Facts) -> list[int]:
-    return [number for number, record in facts.log.rounds.items() if record.updates]
+    return [number for number, outline in facts.log.rounds.outlines.items() if outline.stored]
 
 
 def _retention(facts: Facts, what: str, rounds: Sequence[int], days: int | None) -> Iterator[Observation]:
