@@ -2,7 +2,7 @@
 
 python benchmarks/speed.py FOLDER [TABLE ...]
 
-The logs, 10 GB in all, are written to the folder once and kept. The large one must fit in the page cache.
+The logs, 27 GB in all, are written to the folder once and kept. Each large one must fit in the page cache.
 """
 
 import argparse
@@ -52,9 +52,8 @@ def large(folder: Path) -> Iterator[Row]:
     log, sample = logs.LARGE.made_in(folder)
     question = f"{log.name} --sample {sample.name}"
     (folder / "truth.json").write_text(json.dumps({"attackers": [logs.ATTACKER], "rounds": logs.LARGE.shots}))
-    one_pass = f"{PYTHON} -c \"import hashlib; hashlib.file_digest(open('{log.name}', 'rb'), 'sha256')\""
     work = {
-        "One SHA-256 pass": (one_pass, None),
+        "One SHA-256 pass": (_one_pass(log), None),
         "`attribute`": (f"{FLAUDIT} attribute {question} > large.jsonl", 2),
         "`repair`": (f"{FLAUDIT} repair {question} --model-out $OUT/fixed.safetensors", 3),
         "The four-stage pipe": (f"{FLAUDIT} similarity {question} | {_LATER_STAGES}", 3),
@@ -67,6 +66,14 @@ def large(folder: Path) -> Iterator[Row]:
     }
     yield from _against_first(work, folder, repeats=2, log=log)
     _check_large_results(folder)
+
+
+def models(folder: Path) -> Iterator[Row]:
+    """`attribute` on 8.4 GB of other models with 11 million parameters, against one SHA-256 pass."""
+    for label, recipe in (("One dense hidden layer", logs.DENSE), ("ResNet-18 on 224 by 224", logs.PHOTOGRAPHS)):
+        log, _ = recipe.made_in(folder)
+        yardstick = cost_of(_one_pass(log), folder, repeats=2, log=log)
+        yield {"Model": label, "SHA-256": yardstick.seconds} | _row(_attribute(recipe, folder), yardstick, 2)
 
 
 def growth(folder: Path) -> Iterator[Row]:
@@ -127,6 +134,10 @@ def writing(folder: Path) -> Iterator[Row]:
         shutil.rmtree(saved)
 
 
+def _one_pass(log: Path) -> str:
+    return f"{PYTHON} -c \"import hashlib; hashlib.file_digest(open('{log.name}', 'rb'), 'sha256')\""
+
+
 @cache
 def _attribute(recipe: logs.Recipe, folder: Path, options: str = "") -> Cost:
     log, sample = recipe.made_in(folder)
@@ -154,7 +165,7 @@ def _check_large_results(folder: Path) -> None:
 
 def main() -> None:
     """Print the tables that are asked for, or all."""
-    tables = {table.__name__: table for table in (small, large, growth, length, projection, writing)}
+    tables = {table.__name__: table for table in (small, large, models, growth, length, projection, writing)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(tables)}")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from functools import cached_property
+from itertools import compress
 from typing import Literal, NamedTuple
 
 from flaudit.compliance.dates import Period
@@ -14,10 +15,11 @@ from flaudit.findings import Findings
 from flaudit.findings.schema import ClientFinding
 from flaudit.records import MAX_ROUNDS
 from flaudit.roundlog import RoundLog
-from flaudit.roundlog.schema import Participant
 
 Status = Literal["gap", "unknown", "declared", "evidenced", "not_applicable"]
 """Worst first. A rule has the worst status of its observations."""
+RoundsByClient = dict[str, list[int]]
+"""In order of the clients' first appearance."""
 
 
 class Observation(NamedTuple):
@@ -38,14 +40,9 @@ def missing(key: str, client: str | None = None) -> Observation:
     return Observation("unknown", f"The manifest does not give {key}.", client)
 
 
-def rounds_by_client(log: RoundLog, counts: Callable[[Participant], bool] = lambda _: True) -> dict[str, list[int]]:
-    """Return the rounds in which each client's part counts, with the clients in order of first appearance."""
-    rounds = defaultdict(list)
-    for number, record in log.rounds.items():
-        for one in record.participants or ():
-            if counts(one):
-                rounds[one.client].append(number)
-    return dict(rounds)
+def clients_of(log: RoundLog) -> list[str]:
+    """Return everyone who was sampled, in order of first appearance."""
+    return list(dict.fromkeys(one.client for record in log.rounds.values() for one in record.participants or ()))
 
 
 @dataclass(frozen=True)
@@ -57,25 +54,36 @@ class Facts:
     manifest: Manifest
     as_of: date
 
-    @cached_property
-    def sampled(self) -> dict[str, list[int]]:
+    @property
+    def sampled(self) -> RoundsByClient:
         """The rounds for which each client was sent the global model."""
-        return rounds_by_client(self.log)
+        return self._attendance[0]
 
-    @cached_property
-    def sent(self) -> dict[str, list[int]]:
+    @property
+    def sent(self) -> RoundsByClient:
         """The rounds in which each client trained, whether or not the server used its update."""
-        return rounds_by_client(self.log, lambda one: one.status != "no-reply")
+        return self._attendance[1]
 
-    @cached_property
-    def aggregated(self) -> dict[str, list[int]]:
+    @property
+    def aggregated(self) -> RoundsByClient:
         """The rounds in which each client's update went into the model."""
-        return rounds_by_client(self.log, lambda one: one.status == "aggregated")
+        return self._attendance[2]
+
+    @property
+    def stored(self) -> RoundsByClient:
+        """The rounds of each client's stored updates."""
+        return self._attendance[3]
 
     @cached_property
-    def stored(self) -> dict[str, list[int]]:
-        """The rounds of each client's stored updates."""
-        return rounds_by_client(self.log, lambda one: one.update is not None)
+    def _attendance(self) -> list[RoundsByClient]:
+        """The four tables above from one pass, since a long log's records are parsed anew in each."""
+        tables: list[RoundsByClient] = [{}, {}, {}, {}]
+        for number, record in self.log.rounds.items():
+            for one in record.participants or ():
+                counts = True, one.status != "no-reply", one.status == "aggregated", one.update is not None
+                for table in compress(tables, counts):
+                    table.setdefault(one.client, []).append(number)
+        return tables
 
     @cached_property
     def terms(self) -> dict[str, Terms]:
