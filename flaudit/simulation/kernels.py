@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Winners = NDArray[np.uint8]
-"""For each window: 0 or 1 for its upper pixels, 2 or 3 for its lower ones, or `_NOBODY` if none is positive."""
+"""For each window: 0 or 1 for its upper pixels, 2 or 3 for its lower ones, plus `_NOBODY` if none is positive."""
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 SIDE = 5
@@ -99,7 +99,9 @@ def _pool(sums: Floats, height: int, width: int, outputs: Floats, winners: Winne
             a, b, c, d = sums[upper + left], sums[upper + right], sums[lower + left], sums[lower + right]
             top, bottom = max(a, b), max(c, d)
             outputs[y, x] = best = max(top, bottom, np.float32(0))
-            winners[y, x] = (2 + (d > c) if bottom > top else b > a) if best > 0 else _NOBODY
+            is_lower = bottom > top  # No branch from here on could be predicted.
+            is_right = (is_lower & (d > c)) | ((not is_lower) & (b > a))
+            winners[y, x] = _NOBODY * (best == 0) + 2 * is_lower + is_right
 
 
 @_compiled(_IMAGES, _IMAGES, _BIAS, _IMAGES, _WINNERS)
@@ -132,7 +134,7 @@ def _list_winners(
             winner = np.int64(winners[y, x])
             places[live] = (2 * x + (winner & 1)) * across + (2 * y + (winner >> 1 & 1)) * down
             values[live] = gradient[y, x]
-            live += _index(winner != _NOBODY)  # A branch here could not be predicted.
+            live += _index(winner < _NOBODY)  # A branch here could not be predicted.
     for at in range(GROUP):
         values[live + _index(at)] = 0
     return live
