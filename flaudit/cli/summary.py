@@ -47,7 +47,8 @@ def _facts(findings: Findings) -> Iterator[tuple[str, str]]:
     for one in omissions_of(findings):
         clients = ", ".join(islice(one.clients, _MAX_ROWS))
         where = f"{one.reason} in round{'s' * (one.count > 1)} {spans(one.rounds)}"
-        yield "Not judged", where + f", from {clients}" * bool(clients) if one.rounds else one.detail
+        where += f", from {clients}" if clients else ""
+        yield "Not judged", where if one.rounds else one.detail
     if findings.of(Edited):
         yield "Warning", "these findings were edited, and accepted with --accept-edited"
 

@@ -171,8 +171,12 @@ def _convolution(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilat
 
 
 def _pooling(axes: int) -> Callable[..., Cost]:
-    def rule(self: Tensor, kernel_size: Any, stride: Any, padding: Any, **_: Any) -> Cost:
+    def rule(self: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1, **_: Any) -> Cost:
         kernel = _per_axis(kernel_size, axes)
+        # A window could then meet only padding, and torch would write its gradient outside the array.
+        sides = zip(self.shape[-axes:], _per_axis(padding, axes), _per_axis(dilation, axes), strict=True)
+        if any(pad and spacing > length for length, pad, spacing in sides):
+            raise ValueError("its dilation is longer than a padded axis")
         places = _places(self.shape[-axes:], kernel, stride or kernel, padding)
         return Cost(_extent(self.shape[:-axes], kernel) * places)
 

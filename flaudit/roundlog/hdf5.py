@@ -98,7 +98,7 @@ class Hdf5Source:
         self._raw.close()
 
     def _fit_cache(self) -> None:
-        """The library's cache takes 14 times its nominal size. It must hold the names of all rounds, and in one."""
+        """The library's cache takes 14 times its nominal size. It must hold the names in any one group."""
         cache = self._file.id.get_mdc_config()
         cache.max_size = min(
             _MAX_CACHE, cache.initial_size + _CACHED_A_ROUND * self._rounds + self._longest_record // 2

@@ -7,6 +7,7 @@ Images and filters are (channels, height, width). No index is checked.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -40,6 +41,8 @@ def _compiled(*arguments: object) -> Callable[[Loop], Loop]:
         try:
             return cast(Loop, _jit(arguments, cache=True)(loop))
         except Exception:  # Numba's cache has no folder, no room or a damaged file. It only saves time.
+            with suppress(Exception):
+                _jit(cache=True)(loop).recompile()  # Empties it, so that the next run can fill it.
             return cast(Loop, _jit(arguments)(loop))
 
     return compile_loop
@@ -178,7 +181,8 @@ def backward(
     """Return the gradients of the filters and the bias, and write the images' unless `to_images` is empty."""
     count, channels, height, width = images.shape
     run = SIDE * channels
-    across, patch = run * (height + 2 * _MARGIN), 2 * _whole_lanes((SIDE * run + 1) // 2)
+    across = run * (height + 2 * _MARGIN)
+    patch = 2 * _whole_lanes((SIDE * run + 1) // 2)  # Past its true end, the filters' rows hold zeros.
     rows, to_rows, to_bias = _aligned(len(filters), patch), _aligned(len(filters), patch), _aligned(1, len(filters))[0]
     for one, channel, y, x in np.ndindex(filters.shape):
         rows[one, y * run + x * channels + channel] = filters[one, channel, y, x]

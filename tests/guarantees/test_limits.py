@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import zipfile
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,20 @@ def test_call_that_torch_does_not_check_itself(op, args):
     graph = Graph(nodes=nodes_of([(op, *args)]), output="n0")
     with pytest.raises(RuleError, match=r"it needs queries|do not fit"):
         GraphFunction(graph, [])({}, torch.ones(1, 0, 2))
+
+
+def test_no_accepted_pooling_window_lies_wholly_in_the_padding():
+    """Its gradient would be written outside the array."""
+    refused = 0
+    for length, size, step, pad, spacing, is_ceiled in product(*[range(1, 4)] * 3, (0, 1), range(1, 5), (False, True)):
+        call = ("max_pool2d.default", INPUT, [size, 1], [step, 1], [pad, 0], [spacing, 1], is_ceiled)
+        try:
+            pooled = GraphFunction(Graph(nodes=nodes_of([call]), output="n0"), [])({}, torch.ones(1, 1, length, 1))
+        except RuleError as error:
+            refused += "dilation is longer" in str(error)
+        else:
+            assert pooled.isfinite().all()
+    assert refused
 
 
 def test_sample_that_declares_more_than_it_stores(flaudit):

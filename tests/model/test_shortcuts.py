@@ -9,11 +9,12 @@ conv2d, linear, max_pool2d = (
     shortcuts.shortened(f"aten.{name}.default", getattr(torch.ops.aten, name).default)
     for name in ("conv2d", "linear", "max_pool2d")
 )
-pytestmark = pytest.mark.skipif(not shortcuts._HAS_PRODUCT, reason="needs oneDNN on x86")
 
 
 @pytest.fixture
 def products(monkeypatch):
+    if not shortcuts._HAS_PRODUCT:
+        pytest.skip("needs oneDNN on x86")
     calls, times = [], shortcuts._times
     monkeypatch.setattr(shortcuts, "_times", lambda *sides: calls.append(1) or times(*sides))
     return calls
@@ -75,6 +76,7 @@ def test_other_calls_are_left_to_torch(products):
         ((inputs, weight, bias, [1, 1], [2, 2], [2, 2]), {}),
         ((inputs.repeat(1, 2, 1, 1), weight, bias, [1, 1], [1, 1], [1, 1], 2), {}),
         ((inputs, weight, bias, [2]), {}),
+        ((inputs, weight, bias, [1, 1], [False, False]), {}),
         ((inputs, weight, bias), {"stride": [2, 2]}),
         ((inputs[0], weight, bias), {}),
         ((inputs.repeat(9, 1, 1, 1), weight, bias), {}),
@@ -97,8 +99,9 @@ def test_what_torch_refuses_is_refused():
             conv2d(*arguments)
 
 
-def test_grad_cam_still_finds_the_last_convolution():
+def test_grad_cam_still_finds_the_last_convolution(products):
     inputs, weight, bias = operands(1, 4, 4)
     with _LastConvolution() as last:
         outputs = conv2d(inputs, weight, bias)
+    assert products
     assert torch.equal(last.output, outputs)

@@ -110,3 +110,4 @@ def test_a_damaged_cache_only_costs_time(tmp_path):
     (index,) = Path(twice.stats.cache_path).glob("*twice*.nbi")
     index.write_bytes(b"")
     assert runpy.run_path(str(tmp_path / "loops.py"))["twice"](4) == 8
+    assert index.read_bytes()
