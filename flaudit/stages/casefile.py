@@ -4,6 +4,7 @@ import errno
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from flaudit.forensics.reference import ReferenceData
 
 MAX_SAMPLES = 256
+_ROUNDS_AHEAD = 1000
 
 
 class CaseFile:
@@ -149,7 +151,7 @@ class CaseFile:
         """Loading torch and finding the foils keep one CPU busy for seconds. The others can hash meanwhile."""
         unseen = (one for one in survey_of(self._stretches) if not self._scan_file.has(one.rows))
         ahead = self._ahead.enter_context(HashingAhead(self.log, (self.inquiry.threads or usable_cpus()) - 1))
-        ahead.start(number for one in unseen for number in one.recorded(self.log))
+        ahead.start(islice((number for one in unseen for number in one.recorded(self.log)), _ROUNDS_AHEAD))
 
     @cached_property
     def _stretches(self) -> list[Stretch]:

@@ -65,3 +65,9 @@ def test_altered_byte_is_refused_or_noted(at, mask):
         assert len(parse(raw, accept_edited=True).of(Edited)) == 1
     except RuleError as error:
         assert error.rule != "FS-004"
+
+
+def test_a_log_path_that_no_file_can_have_is_refused():
+    raw = dump_findings(Findings.about(Path("a\0b"), f"sha256:{'0' * 64}"))
+    with pytest.raises(RuleError, match=r"line 1 .* no file can have"):
+        parse(raw)
