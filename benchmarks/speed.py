@@ -38,10 +38,7 @@ def small(folder: Path) -> Iterator[Row]:
         "`import torch`": (f"{PYTHON} -c 'import torch'", None),
         "`--help`": (f"{FLAUDIT} --help", 0.2),
         "`info`": (f"{FLAUDIT} info {log.name}", 0.5),
-        "The four-stage pipe": (f"{FLAUDIT} similarity {question} | {_LATER_STAGES}", 3),
-        "`investigate`, with the report": (f"{FLAUDIT} investigate {question} -o $OUT/case", None),
-        "`validate`": (f"{FLAUDIT} validate {log.name}", None),
-        "`convert` to a directory": (f"{FLAUDIT} convert {log.name} -o $OUT/log", None),
+        **_at_any_size(log, question),
         "`evaluate`, sample log": (f"{FLAUDIT} evaluate example.jsonl --truth {truth}", None),
     }
     return _against_first(work, folder, repeats=2, log=log)
@@ -56,10 +53,7 @@ def large(folder: Path) -> Iterator[Row]:
         "One SHA-256 pass": (_one_pass(log), None),
         "`attribute`": (f"{FLAUDIT} attribute {question} > large.jsonl", 2),
         "`repair`": (f"{FLAUDIT} repair {question} --model-out $OUT/fixed.safetensors", 3),
-        "The four-stage pipe": (f"{FLAUDIT} similarity {question} | {_LATER_STAGES}", 3),
-        "`investigate`, with the report": (f"{FLAUDIT} investigate {question} -o $OUT/case", None),
-        "`validate`": (f"{FLAUDIT} validate {log.name}", None),
-        "`convert` to a directory": (f"{FLAUDIT} convert {log.name} -o $OUT/log", None),
+        **_at_any_size(log, question),
         "A copy, flushed to the disk": (f"cp --reflink=never {log.name} $OUT/log && sync $OUT/log", None),
         "`evaluate`, against the truth": (f"{FLAUDIT} evaluate large.jsonl --truth truth.json", None),
         "A plain script, scores only": (f"{PYTHON} -m timing.plain {log.name} {sample.name} plain.npy", None),
@@ -132,6 +126,15 @@ def writing(folder: Path) -> Iterator[Row]:
         }
         yield from _against_first(work, folder)
         shutil.rmtree(saved)
+
+
+def _at_any_size(log: Path, question: str) -> dict[str, tuple[str, float | None]]:
+    return {
+        "The four-stage pipe": (f"{FLAUDIT} similarity {question} | {_LATER_STAGES}", 3),
+        "`investigate`, with the report": (f"{FLAUDIT} investigate {question} -o $OUT/case", None),
+        "`validate`": (f"{FLAUDIT} validate {log.name}", None),
+        "`convert` to a directory": (f"{FLAUDIT} convert {log.name} -o $OUT/log", None),
+    }
 
 
 def _one_pass(log: Path) -> str:

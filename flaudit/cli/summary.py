@@ -73,7 +73,7 @@ def _shifts(findings: Findings) -> list[tuple[object, ...]]:
 
 
 def _clients(findings: Findings) -> list[tuple[object, ...]]:
-    accused = sorted((one for one in findings.each(ClientFinding) if one.flagged), key=lambda one: -one.score)
+    accused = sorted(findings.accused, key=lambda one: -one.score)
     if not accused:
         return []
     rows: list[tuple[object, ...]] = [("Attacker", "Score", "Rounds")]

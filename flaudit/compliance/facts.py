@@ -40,9 +40,11 @@ def missing(key: str, client: str | None = None) -> Observation:
     return Observation("unknown", f"The manifest does not give {key}.", client)
 
 
-def clients_of(log: RoundLog) -> list[str]:
-    """Return everyone who was sampled, in order of first appearance."""
-    return list(dict.fromkeys(one.client for record in log.rounds.values() for one in record.participants or ()))
+class _Attendance(NamedTuple):
+    sampled: RoundsByClient
+    sent: RoundsByClient
+    aggregated: RoundsByClient
+    stored: RoundsByClient
 
 
 @dataclass(frozen=True)
@@ -57,27 +59,27 @@ class Facts:
     @property
     def sampled(self) -> RoundsByClient:
         """The rounds for which each client was sent the global model."""
-        return self._attendance[0]
+        return self._attendance.sampled
 
     @property
     def sent(self) -> RoundsByClient:
         """The rounds in which each client trained, whether or not the server used its update."""
-        return self._attendance[1]
+        return self._attendance.sent
 
     @property
     def aggregated(self) -> RoundsByClient:
         """The rounds in which each client's update went into the model."""
-        return self._attendance[2]
+        return self._attendance.aggregated
 
     @property
     def stored(self) -> RoundsByClient:
         """The rounds of each client's stored updates."""
-        return self._attendance[3]
+        return self._attendance.stored
 
     @cached_property
-    def _attendance(self) -> list[RoundsByClient]:
+    def _attendance(self) -> _Attendance:
         """The four tables above from one pass, since a long log's records are parsed anew in each."""
-        tables: list[RoundsByClient] = [{}, {}, {}, {}]
+        tables = _Attendance({}, {}, {}, {})
         for number, record in self.log.rounds.items():
             for one in record.participants or ():
                 counts = True, one.status != "no-reply", one.status == "aggregated", one.update is not None
@@ -122,7 +124,7 @@ class Facts:
     @cached_property
     def suspects(self) -> list[ClientFinding]:
         """The flagged clients. Without a backdoor there are none, whatever a method flagged."""
-        return [one for one in self.findings.each(ClientFinding) if one.flagged and self.verdict == "backdoor"]
+        return list(self.findings.accused) if self.verdict == "backdoor" else []
 
     @cached_property
     def attack_rounds(self) -> list[int]:

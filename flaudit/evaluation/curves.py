@@ -27,7 +27,7 @@ class Curve(NamedTuple):
 def training_curve(log: RoundLog, test: Examples, backdoor: Backdoor | None, factory: str | None = None) -> Curve:
     """Test up to 200 evenly spaced models, on a fixed random choice of up to 2,000 examples."""
     network, stored = Network(log, factory), log.checkpoints
-    some = test.take(np.random.default_rng(0).permutation(len(test.labels))[:MAX_EXAMPLES])
+    some = test.some(MAX_EXAMPLES)
     some = some._replace(inputs=as_inputs(some.inputs, log.run.input, "the test data"))
     places = np.linspace(0, len(stored) - 1, min(len(stored), _MAX_MODELS)).round()
     curve = Curve([stored[int(at)] for at in places], [], [])

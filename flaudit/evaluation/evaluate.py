@@ -15,7 +15,7 @@ from flaudit.findings import Findings, read_findings
 from flaudit.findings.schema import Finding, Metric, Sample, Skipped
 from flaudit.records import rounded
 from flaudit.roundlog import RoundLog
-from flaudit.stages.doubts import recorded_doubts
+from flaudit.stages.doubts import missing_seal, recorded_doubts
 from flaudit.stages.source import Source, is_log, open_log_of
 
 
@@ -93,8 +93,7 @@ def _behaviour(findings: Findings, truth: Truth | None, settings: Evaluation, by
     with open_log_of(findings, settings.log) as log:
         if not findings.of(Sample):  # No earlier stage has said that the last model may not be the released one.
             yield from (one for one in recorded_doubts(log, max(log.rounds)) if one.reason == "gap")
-            if not log.sealed:
-                yield Skipped(reason="unsealed-log", detail="The log was not sealed; later rounds may be missing.")
+            yield from missing_seal(log)
         if dataset.is_sessions:
             if cut := recommender.cut_of(log):
                 dataset = load_dataset(name, folder, **cut)

@@ -127,10 +127,8 @@ def judge_attendance(
 
 
 def unjudged(scan: Scan) -> Iterator[Finding]:
-    """Yield a record for everything that the log holds, or lacks, that no method can judge."""
+    """Yield a record for each update and step that the log holds, or lacks, and that no method can judge."""
     log, measurable = scan.log, is_measurable(scan)
-    if not log.sealed:
-        yield Skipped(reason="unsealed-log", detail="The log was not sealed; later rounds may be missing.")
     for row, number, _, sender in scan.updates():
         client = sender.client
         if not measurable[row]:

@@ -49,7 +49,7 @@ class Summary:
 def info(path: Path | str) -> Summary:
     """Summarise a log. Its records and their chain are checked; its arrays are not read."""
     with RoundLog(path) as log:
-        clients = {one.client for record in log.rounds.values() for one in record.participants or ()}
+        clients = log.clients()
         updates = log.rounds.stored_until(max(log.rounds))
         can_answer, cannot_answer = _questions(log, has_clients=bool(clients), has_updates=bool(updates))
         return Summary(

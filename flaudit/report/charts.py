@@ -10,7 +10,7 @@ from matplotlib.figure import FigureBase
 from matplotlib.ticker import MaxNLocator
 
 from flaudit.compliance.facts import Facts
-from flaudit.findings.schema import ClientFinding, RoundFinding, Similarity, UpdateFinding
+from flaudit.findings.schema import ClientFinding, Similarity, UpdateFinding
 from flaudit.report.blocks import Paragraph
 from flaudit.report.canvas import BLUE, GREY, INK, RED, Chart, Panel, label
 from flaudit.report.naming import Naming, natural_order
@@ -26,7 +26,7 @@ def charts(facts: Facts, naming: Naming) -> Iterator[Panel]:
     strongest = sorted(facts.suspects, key=lambda one: -one.score)[:_MAX_NAMED]
     named = {one.client: label(naming.client(one.client)) for one in strongest}
     if facts.verdict is not None:
-        attacks = [one.span for one in facts.findings.each(RoundFinding) if one.flagged and facts.attack_rounds]
+        attacks = facts.findings.flagged_spans if facts.attack_rounds else ()
         yield timeline(facts.findings.each(Similarity), attacks)
     yield _heat_map(facts, named, naming)
     if named:

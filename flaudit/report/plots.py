@@ -75,7 +75,7 @@ def _rounds(findings: Findings) -> Iterator["Panel"]:
     from flaudit.report.series import round_scores, similarities, timeline
 
     series, rounds = findings.of(Similarity), findings.of(RoundFinding)
-    flagged, step = [one.span for one in rounds if one.flagged], findings.step("detect-rounds")
+    flagged, step = findings.flagged_spans, findings.step("detect-rounds")
     yield timeline(series, flagged, "Flagged")
     if step is None or step.params.get("method") == "ensemble":
         yield similarities(series, flagged)

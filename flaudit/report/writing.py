@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from flaudit.compliance.facts import Facts, clients_of
+from flaudit.compliance.facts import Facts
 from flaudit.compliance.manifest import Manifest
 from flaudit.compliance.reading import Declaration, read_manifest
 from flaudit.compliance.starter import starter_manifest
@@ -95,7 +95,7 @@ def init_manifest(
     """Return a commented manifest that lists a log's clients, and write it if there is an output."""
     findings, log = open_source(source, inquiry.log, accept_edited=inquiry.accept_edited)
     with log:
-        raw = starter_manifest(sorted(clients_of(log), key=natural_order)).encode()
+        raw = starter_manifest(sorted(log.clients(), key=natural_order)).encode()
     if output is not None:
         check_outputs([Path(output)], _inputs(source, findings, log), force=force)
         write_whole(Path(output), raw)
@@ -105,7 +105,7 @@ def init_manifest(
 def declaration_of(audit: Audit, log: RoundLog) -> Declaration:
     """Read the manifest, and check the day, so that a mistake in either shows before any long work."""
     audit.day()
-    return read_manifest(audit.manifest, clients_of(log)) if audit.manifest else Declaration(Manifest(), ())
+    return read_manifest(audit.manifest, log.clients()) if audit.manifest else Declaration(Manifest(), ())
 
 
 def render(facts: Facts, case: CaseFile | None, declaration: Declaration, audit: Audit, format: Format) -> Written:

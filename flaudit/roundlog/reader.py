@@ -79,6 +79,10 @@ class RoundLog:
         """Return the last round before this one whose model is stored, or else the first round."""
         return max((earlier for earlier in self.checkpoints if earlier < number), default=min(self.rounds))
 
+    def clients(self) -> list[str]:
+        """Return everyone who was sampled, in order of first appearance."""
+        return list(dict.fromkeys(one.client for record in self.rounds.values() for one in record.participants or ()))
+
     def participant(self, number: int, position: int) -> Participant:
         """Return the client at a position in a round's list."""
         return (self.rounds[number].participants or ())[position]

@@ -44,10 +44,11 @@ class Rounds(Mapping[int, Round]):
         self._size += len(raw)
         self._records[record.round] = record if self._size <= _PARSED_BYTES else zlib.compress(raw, 1)
         sampled = None if record.participants is None else len(record.participants)
-        outline = Outline(sampled, len(record.updates), record.has_all_updates, bool(record.gap))
+        positions = [position for position, _ in record.updates]
+        outline = Outline(sampled, len(positions), record.has_all_updates, bool(record.gap))
         self.outlines[record.round] = self._distinct.setdefault(outline, outline)
         self._numbers.append(record.round)
-        self._positions.extend(position for position, _ in record.updates)
+        self._positions.extend(positions)
         self._stored_before.append(len(self._positions))
 
     def stored_until(self, number: int) -> int:

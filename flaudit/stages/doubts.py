@@ -7,6 +7,12 @@ from flaudit.roundlog import RoundLog
 from flaudit.roundlog.oddities import oddities_of
 
 
+def missing_seal(log: RoundLog) -> Iterator[Skipped]:
+    """Yield a record if the log may go on."""
+    if not log.sealed:
+        yield Skipped(reason="unsealed-log", detail="The log was not sealed; later rounds may be missing.")
+
+
 def recorded_doubts(log: RoundLog, released: int) -> Iterator[Skipped]:
     """Yield each marked gap, duplicated update and absurd claim up to the released model."""
     for number, record in log.rounds.items():

@@ -9,7 +9,7 @@ from flaudit.baselines.unlearning import fast_fedul, subtract
 from flaudit.digests import file_sha256
 from flaudit.errors import UsageError
 from flaudit.findings import Findings
-from flaudit.findings.schema import ClientFinding, Repair
+from flaudit.findings.schema import Repair
 from flaudit.forensics.novelty import Novelty
 from flaudit.forensics.repair.accusation import Accusation
 from flaudit.forensics.repair.candidates import Candidate, default_candidates
@@ -79,7 +79,7 @@ def run_repair(case: CaseFile, model_out: Path, remedy: Remedy) -> None:
 def attempt_repair(case: CaseFile, remedy: Remedy) -> tuple[Repair, Vector | None]:
     """Return the outcome for a case whose attackers are known, and the weights if they passed their checks."""
     findings = case.findings
-    accused = {one.client: one.rounds for one in findings.each(ClientFinding) if one.flagged}
+    accused = {one.client: one.rounds for one in findings.accused}
     accusation = Accusation.of(accused, findings.flagged_rounds)
     verdict = findings.verdict.verdict if findings.verdict else "inconclusive"
     if verdict == "no-evidence":

@@ -14,7 +14,7 @@ from flaudit.forensics.replaying import replay_scan
 from flaudit.forensics.scan import Scan
 from flaudit.records import rounded
 from flaudit.stages.casefile import CaseFile, open_case
-from flaudit.stages.doubts import recorded_doubts
+from flaudit.stages.doubts import missing_seal, recorded_doubts
 from flaudit.stages.settings import Inquiry
 from flaudit.stages.source import Source
 
@@ -44,7 +44,7 @@ def _run(case: CaseFile) -> None:
     _check_label(case, samples)
     replay_scan(case.scan)
     params = {"released": case.released, "model": case.inquiry.model}
-    skipped = chain(unjudged(case.scan), recorded_doubts(case.log, case.released))
+    skipped = chain(missing_seal(case.log), unjudged(case.scan), recorded_doubts(case.log, case.released))
     case.add("similarity", params, chain(samples, _series(case.scan), _pushes(case.scan), skipped))
 
 

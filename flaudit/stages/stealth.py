@@ -13,7 +13,7 @@ from flaudit.baselines.fedcav import LossCheck, check_losses
 from flaudit.baselines.hflens import MAX_MODELS, MIN_MODELS, Features, ModelMap, coordinates, map_models
 from flaudit.baselines.likeness import Comparison, Likeness, compare, likeness_of
 from flaudit.findings import Findings
-from flaudit.findings.schema import ClientFinding, Edited, LogReference, Sample
+from flaudit.findings.schema import Edited, LogReference, Sample
 from flaudit.progress import tracked
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.schema import Participant
@@ -97,7 +97,7 @@ def _suspects(findings: Findings, log: RoundLog, released: int, settings: Stealt
     check_rounds(settings.rounds or (), log, released)
     check_clients(sorted(settings.clients or ()), sent, released)
     rounds = set(findings.flagged_rounds if settings.rounds is None else settings.rounds)
-    accused = {one.client: () if settings.rounds else one.rounds for one in findings.each(ClientFinding) if one.flagged}
+    accused = {one.client: () if settings.rounds else one.rounds for one in findings.accused}
     if settings.clients is not None:
         accused = dict.fromkeys(settings.clients, ())
     suspects = {

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from flaudit.aggregation import Aggregation
-from flaudit.compliance.facts import Facts, clients_of
+from flaudit.compliance.facts import Facts
 from flaudit.compliance.reading import read_manifest
 from flaudit.findings import Findings
 from flaudit.roundlog import RoundLog, State, create_log
@@ -58,7 +58,7 @@ def facts_of(tmp_path):
         write_log(path, **log_options)
         logs.append(log := RoundLog(path))
         (tmp_path / "manifest.toml").write_text(manifest)
-        declared = read_manifest(tmp_path / "manifest.toml", clients_of(log)).manifest
+        declared = read_manifest(tmp_path / "manifest.toml", log.clients()).manifest
         return Facts(log, Findings.about(path, log.digest).extended(records), declared, as_of)
 
     yield build
