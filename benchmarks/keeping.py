@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from flaudit.outputs import write_whole
+from flaudit.support.outputs import write_whole
 
 
 def kept(path: Path, job: Callable[[], Any]) -> Any:

@@ -12,13 +12,13 @@ import numpy as np
 from incidents import Archive, Incident
 from innocents import dataset_of
 
-from flaudit.baselines.cooccurrence import count_appearances
-from flaudit.baselines.ensemble import vote_on_rounds
-from flaudit.baselines.flforensics import cluster_clients, influence
 from flaudit.evaluation.behaviour import accuracy, attack_success
 from flaudit.evaluation.evaluate import precision_recall_f1
 from flaudit.findings.schema import Similarity
 from flaudit.forensics.repair.accusation import Accusation
+from flaudit.methods.cooccurrence import count_appearances
+from flaudit.methods.ensemble import vote_on_rounds
+from flaudit.methods.flforensics import cluster_clients, influence
 from flaudit.roundlog import RoundLog, create_log
 from flaudit.roundlog.writer import Preamble
 from flaudit.stages.attribution import ensure_attribution

@@ -13,12 +13,12 @@ from paper_study import Study
 from paper_tables import tables
 from tables import markdown
 
-from flaudit import progress
 from flaudit.cli.bars import show_progress
-from flaudit.outputs import write_whole
 from flaudit.report.plots import write_plot
 from flaudit.simulation.processes import process_pool
 from flaudit.simulation.sweep_file import Variant
+from flaudit.support import progress
+from flaudit.support.outputs import write_whole
 
 _RESULTS = {
     "default": ("default", "default_repair"),

@@ -12,14 +12,14 @@ from innocents import dataset_of
 from keeping import kept
 from paper_printed import TABLE_V
 
-from flaudit.baselines.bound import subtraction_bound
-from flaudit.baselines.unlearning import subtract
 from flaudit.evaluation.behaviour import accuracy, attack_success
 from flaudit.evaluation.curves import training_curve
 from flaudit.evaluation.evaluate import evaluate, precision_recall_f1
 from flaudit.evaluation.settings import Evaluation
 from flaudit.evaluation.truth import read_truth
 from flaudit.findings.schema import Metric
+from flaudit.methods.bound import subtraction_bound
+from flaudit.methods.unlearning import subtract
 from flaudit.model.network import Network
 from flaudit.roundlog import RoundLog
 from flaudit.simulation.sweep import SweptRun

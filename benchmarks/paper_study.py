@@ -9,9 +9,9 @@ from pathlib import Path
 
 from paper_measures import Result, cached
 
-from flaudit.progress import tracked
 from flaudit.simulation.sweep import SweptRun, plan_sweep, run_sweep
 from flaudit.simulation.sweep_file import Variant, read_sweep
+from flaudit.support.progress import tracked
 
 SWEEPS = Path(__file__).with_name("paper_sweeps")
 

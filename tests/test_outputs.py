@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from flaudit.errors import UsageError
-from flaudit.outputs import check_outputs, publishing
+from flaudit.support.outputs import check_outputs, publishing
 
 
 @pytest.fixture

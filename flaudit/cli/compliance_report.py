@@ -12,7 +12,7 @@ from flaudit.cli.terminal import say, write_bytes
 from flaudit.errors import InsufficientEvidenceError, UsageError
 from flaudit.report.settings import Audit, Format
 from flaudit.stages.settings import Inquiry
-from flaudit.wording import counted
+from flaudit.support.wording import counted
 
 
 def compliance_report(

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from flaudit import __version__, progress
+from flaudit import __version__
 from flaudit.cli.attribute import attribute
 from flaudit.cli.bars import show_progress
 from flaudit.cli.compliance_report import compliance_report
@@ -26,7 +26,8 @@ from flaudit.cli.stealth import stealth
 from flaudit.cli.terminal import say
 from flaudit.cli.validate import validate
 from flaudit.errors import FlauditError, UsageError
-from flaudit.outputs import stop_at_signal
+from flaudit.support import progress
+from flaudit.support.outputs import stop_at_signal
 
 SYSTEM_FAILED = 5
 

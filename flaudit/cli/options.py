@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from flaudit.options import flag_of, parts_of
 from flaudit.stages.settings import parse_rounds
+from flaudit.support.options import flag_of, parts_of
 
 Input = Annotated[
     Path | None,

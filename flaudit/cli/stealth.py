@@ -9,7 +9,7 @@ from flaudit.cli import pipe
 from flaudit.cli.options import Force, Input, PlainJson, Plot
 from flaudit.cli.terminal import table, write_bytes, write_lines
 from flaudit.stages.settings import Stealth
-from flaudit.wording import counted, spans
+from flaudit.support.wording import counted, spans
 
 if TYPE_CHECKING:
     from flaudit.stages.stealth import Visibility

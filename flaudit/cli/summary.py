@@ -9,7 +9,7 @@ from flaudit.cli.terminal import table
 from flaudit.findings import Findings
 from flaudit.findings.omissions import omissions_of
 from flaudit.findings.schema import ClientFinding, Edited, Metric, Repair, Sample, Similarity
-from flaudit.wording import spans
+from flaudit.support.wording import spans
 
 _MAX_ROWS = 25
 _WIDTH = 100

@@ -8,7 +8,6 @@ from typing import Any
 from flaudit.cli import pipe
 from flaudit.cli.terminal import say, table, write_bytes, write_lines
 from flaudit.cluster import cluster_executor
-from flaudit.cpus import usable_cpus
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.evaluation.truth import read_truth
 from flaudit.model.devices import device_named
@@ -16,7 +15,8 @@ from flaudit.simulation.processes import process_pool
 from flaudit.simulation.sweep import SweptRun, plan_sweep, run_sweep
 from flaudit.simulation.sweep_file import Variant, read_sweep
 from flaudit.simulation.sweep_settings import Sweep
-from flaudit.wording import counted
+from flaudit.support.cpus import usable_cpus
+from flaudit.support.wording import counted
 
 
 def simulate_sweep(

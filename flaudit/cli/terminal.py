@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-from flaudit.wording import printable
+from flaudit.support.wording import printable
 
 
 def say(message: str) -> None:

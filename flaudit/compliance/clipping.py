@@ -6,9 +6,9 @@ import numpy as np
 
 from flaudit.findings import Findings
 from flaudit.findings.schema import Push
-from flaudit.progress import tracked
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.schema import Participant
+from flaudit.support.progress import tracked
 
 
 def unclipped_updates(log: RoundLog, findings: Findings, bound: float) -> Iterator[tuple[int, str]]:

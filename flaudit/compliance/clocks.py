@@ -10,7 +10,7 @@ from flaudit.compliance.dates import Period
 from flaudit.compliance.facts import Facts
 from flaudit.compliance.law import LAW, Duty, covers
 from flaudit.compliance.manifest import Manifest, Notification, Regime
-from flaudit.wording import counted
+from flaudit.support.wording import counted
 
 State = Literal[
     "undecided", "not-required", "open", "due-today", "overdue", "sent", "sent-late", "sent-untimed", "not-in-force"

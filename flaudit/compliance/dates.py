@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from dateutil import parser
 
-from flaudit.wording import clock_time
+from flaudit.support.wording import clock_time
 
 _EXAMPLE = "write it like 2026-03-31 or 2026-03-31T14:00:00+02:00"
 _YEARS = range(1900, 3000)

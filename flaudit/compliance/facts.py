@@ -13,8 +13,8 @@ from flaudit.compliance.manifest import Manifest, Terms
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.findings import Findings
 from flaudit.findings.schema import ClientFinding
-from flaudit.records import MAX_ROUNDS
 from flaudit.roundlog import RoundLog
+from flaudit.support.records import MAX_ROUNDS
 
 Status = Literal["gap", "unknown", "declared", "evidenced", "not_applicable"]
 """Worst first. A rule has the worst status of its observations."""

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from flaudit.compliance.dates import Period, parse_period
-from flaudit.tables import as_key
+from flaudit.support.tables import as_key
 
 _NOTHING = {"-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "#n/a", "none", "null", "nan"}
 _UNSETTLED = {"tbd", "unknown"}

@@ -13,7 +13,7 @@ from flaudit.compliance.fields import Section
 from flaudit.compliance.law import LAW
 from flaudit.compliance.manifest import Manifest, Terms
 from flaudit.errors import InvalidInputError
-from flaudit.tables import as_key, read_table, read_toml
+from flaudit.support.tables import as_key, read_table, read_toml
 
 AnySection = TypeVar("AnySection", bound=Section)
 

@@ -7,12 +7,12 @@ from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 from flaudit.errors import RuleError
-from flaudit.records import Record
 from flaudit.roundlog import Layout, names
 from flaudit.roundlog.parsing import parse_record, parse_run
 from flaudit.roundlog.remains import Found
 from flaudit.roundlog.rules import check_round, check_run
 from flaudit.roundlog.schema import Round, Run, Seal
+from flaudit.support.records import Record
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 

@@ -17,13 +17,13 @@ from flaudit.model.adoption import preamble_at
 from flaudit.model.arrayfiles import load_array
 from flaudit.model.factory import build_module
 from flaudit.model.tensors import to_numpy
-from flaudit.progress import tracked
 from flaudit.roundlog import Layout, LogWriter, State, create_log
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.intake import Intake, under_own_names
 from flaudit.roundlog.open_round import OpenRound, Reply, delta_of
 from flaudit.roundlog.tensor_names import guess_manifest, match_names
 from flaudit.roundlog.writer import Preamble
+from flaudit.support.progress import tracked
 
 
 class CheckpointFolder:

@@ -4,11 +4,11 @@ import hashlib
 from pathlib import Path
 
 from flaudit.aggregation import Aggregation
-from flaudit.progress import tracked
 from flaudit.roundlog import RoundLog, names
 from flaudit.roundlog.ahead import HashingAhead
 from flaudit.roundlog.schema import Seal
 from flaudit.roundlog.writer import new_container
+from flaudit.support.progress import tracked
 
 
 def copy_log(log: RoundLog, output: Path, aggregation: Aggregation) -> None:

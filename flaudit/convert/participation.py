@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flaudit.errors import InvalidInputError
-from flaudit.tables import read_table
+from flaudit.support.tables import read_table
 
 _REQUIRED = ("round", "client", "weight")
 _METRICS = ("loss", "inference_loss", "accuracy")

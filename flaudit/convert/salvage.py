@@ -7,14 +7,14 @@ from pydantic import JsonValue
 
 from flaudit.convert.chain import Chain, Link, chain_of
 from flaudit.errors import RuleError
-from flaudit.progress import tracked
 from flaudit.roundlog import Layout, LogWriter, State, create_log, names
 from flaudit.roundlog.arrays import describe
 from flaudit.roundlog.remains import Remains, remains_of
 from flaudit.roundlog.schema import NO_GRAPH, Graph, Reference, Round
 from flaudit.roundlog.stored import constants_of, frozen_of, members_of, reference_of, update_of
 from flaudit.roundlog.writer import Preamble
-from flaudit.wording import counted
+from flaudit.support.progress import tracked
+from flaudit.support.wording import counted
 
 
 def salvage_log(source: Path, output: Path) -> str:

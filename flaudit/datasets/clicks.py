@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from flaudit.datasets.sessions import Clicks, Indices
 from flaudit.errors import InvalidInputError
-from flaudit.tables import as_key, read_table, read_text
+from flaudit.support.tables import as_key, read_table, read_text
 
 SUFFIXES = (".csv", ".tsv")
 MIN_CLICKS = 5

@@ -10,8 +10,8 @@ from flaudit.evaluation.behaviour import accuracy, attack_success
 from flaudit.evaluation.truth import Backdoor
 from flaudit.model.network import Network
 from flaudit.model.samples import as_inputs
-from flaudit.progress import tracked
 from flaudit.roundlog import RoundLog
+from flaudit.support.progress import tracked
 
 MAX_EXAMPLES, _MAX_MODELS = 2000, 200
 

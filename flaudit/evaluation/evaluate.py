@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 from flaudit.datasets import Examples, load_dataset
-from flaudit.digests import file_sha256
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.evaluation.behaviour import Logits, accuracy, attack_success
 from flaudit.evaluation.models import load_weights, repaired_file
@@ -13,10 +12,11 @@ from flaudit.evaluation.settings import Evaluation
 from flaudit.evaluation.truth import Backdoor, Truth, read_truth
 from flaudit.findings import Findings, read_findings
 from flaudit.findings.schema import Finding, Metric, Sample, Skipped
-from flaudit.records import rounded
 from flaudit.roundlog import RoundLog
 from flaudit.stages.doubts import missing_seal, recorded_doubts
 from flaudit.stages.source import Source, is_log, open_log_of
+from flaudit.support.digests import file_sha256
+from flaudit.support.records import rounded
 
 
 def evaluate(source: Source, settings: Evaluation, *, by_round: bool = False) -> Findings:

@@ -3,12 +3,12 @@
 import errno
 from pathlib import Path
 
-from flaudit.digests import file_sha256
 from flaudit.errors import InvalidInputError
 from flaudit.findings import Findings
 from flaudit.findings.schema import Repair
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.arrays import AnyArray
+from flaudit.support.digests import file_sha256
 
 
 def repaired_file(findings: Findings) -> Path | None:

@@ -14,10 +14,10 @@ from flaudit.evaluation.ranking import TOP, counting_ranks, exposure, ranks, rec
 from flaudit.evaluation.truth import Backdoor
 from flaudit.findings.schema import Learning, Metric
 from flaudit.model.network import Network
-from flaudit.progress import tracked
-from flaudit.records import rounded
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.schema import Round
+from flaudit.support.progress import tracked
+from flaudit.support.records import rounded
 
 MAX_CURVE_MODELS = 25
 

@@ -4,7 +4,7 @@ from flaudit.findings.schema import Verdict
 from flaudit.forensics.probe import Probe
 from flaudit.forensics.reference import ReferenceData, trigger_success
 from flaudit.forensics.tracing import Trace
-from flaudit.records import rounded
+from flaudit.support.records import rounded
 
 _MASTER_KEY, _SMALL_PART, _HARMLESS = 0.85, 0.07, 0.1
 """A trigger is a small share of an input that turns most other inputs to its label."""

@@ -16,8 +16,8 @@ from flaudit.forensics.changes import is_measurable
 from flaudit.forensics.cooccurrence import attendance
 from flaudit.forensics.scan import Scan
 from flaudit.forensics.tracing import Analysis, Trace
-from flaudit.records import rounded
 from flaudit.roundlog import RoundLog
+from flaudit.support.records import rounded
 
 _ROUND = attrgetter("round")
 

@@ -11,7 +11,6 @@ from timeit import timeit
 import numpy as np
 
 from flaudit.aggregation import Vector
-from flaudit.cpus import usable_cpus
 from flaudit.forensics.cache import ScanFile
 from flaudit.forensics.changes import MIN_CHANGES, least_suspect, steps_of, updates_of
 from flaudit.forensics.novelty import Novelty
@@ -19,8 +18,9 @@ from flaudit.forensics.probe import Probe
 from flaudit.forensics.scan import Part, Rows, Scan, Stretch, parts_of, survey_of
 from flaudit.forensics.scanner import Scanner
 from flaudit.model.workers import threads_per_operation, worker_pool
-from flaudit.progress import tracked
 from flaudit.roundlog import RoundLog
+from flaudit.support.cpus import usable_cpus
+from flaudit.support.progress import tracked
 
 _HASHED_A_SECOND = 2e9  # Bytes.
 _QUEUED = 2**13  # Parts. Each waiting task takes a few kilobytes.

@@ -6,7 +6,7 @@ from flaudit.findings.schema import Verdict
 from flaudit.forensics.calibration import DOUBT_RATE
 from flaudit.forensics.changes import MIN_CHANGES, WARM_UP
 from flaudit.forensics.tracing import Analysis, Trace
-from flaudit.records import rounded
+from flaudit.support.records import rounded
 
 _FEW_ROUNDS = 4
 _ALREADY_THERE = 1.0  # Log-odds; a freshly initialised model stays below this for any label.

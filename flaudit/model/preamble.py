@@ -11,13 +11,14 @@ from torch import nn
 from flaudit.aggregation import Aggregation
 from flaudit.errors import InvalidInputError, RuleError
 from flaudit.model.export import UnsupportedModelError, analysis_copy, export_graph, manifest_of
+from flaudit.model.inputs import describe_input
 from flaudit.model.interpreter import GraphFunction
 from flaudit.model.logits import logits_among
 from flaudit.model.network import agrees
 from flaudit.model.tensors import for_analysis, to_numpy
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray, describe
-from flaudit.roundlog.schema import FORMAT, VERSION, Input, Preprocessing, Reference, Run, Tensor
+from flaudit.roundlog.schema import FORMAT, VERSION, Preprocessing, Reference, Run, Tensor
 from flaudit.roundlog.writer import Preamble
 
 
@@ -81,13 +82,7 @@ def preamble_of(
         version=VERSION,
         tensors=tensors,
         aggregation=aggregation,
-        input=Input(
-            shape=probe.shape[1:],
-            kind="tokens" if is_tokens else "values",
-            padding_token=(words and words.padding_idx) or 0,
-            vocabulary=words.num_embeddings if words else None,
-            preprocessing=preprocessing,
-        ),
+        input=describe_input(example, words, preprocessing, is_tokens=is_tokens),
         class_names=class_names,
         graph=graph,
         reference=Reference(input=describe(probe), output=describe(to_numpy(output))),

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 
 from flaudit.report.blocks import Paragraph, Picture
-from flaudit.wording import printable
+from flaudit.support.wording import printable
 
 INK, RED, GREY, BLUE = "#1b2430", "#c1272d", "#8793a3", "#1d4e89"
 _WIDTH, _MAX_LABEL = 8.0, 16

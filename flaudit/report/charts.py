@@ -15,7 +15,7 @@ from flaudit.report.blocks import Paragraph
 from flaudit.report.canvas import BLUE, GREY, INK, RED, Chart, Panel, label
 from flaudit.report.naming import Naming, natural_order
 from flaudit.report.series import timeline
-from flaudit.wording import counted
+from flaudit.support.wording import counted
 
 _MAX_NAMED, _MAX_ROWS, _MAX_COLUMNS = 12, 100, 300
 _SCALE_TOP = 20.0  # At least; otherwise the highest of some innocent scores would look alarming.

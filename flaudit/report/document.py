@@ -12,7 +12,7 @@ from flaudit.findings.schema import Repair
 from flaudit.report.blocks import Block, Cell, Heading, Items, Paragraph, Table
 from flaudit.report.content import Incident, Report
 from flaudit.report.opening import MAX_NAMES, MAX_ROWS, opening
-from flaudit.wording import counted, listed, spans
+from flaudit.support.wording import counted, listed, spans
 
 _MAX_POINTS = 6
 _NOT_ERASURE = "A repair takes out a backdoor. It is not erasure: the model may still hold any client's data."

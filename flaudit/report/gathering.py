@@ -13,14 +13,14 @@ from flaudit.compliance.clocks import clocks_of
 from flaudit.compliance.facts import Facts
 from flaudit.compliance.law import LAW
 from flaudit.compliance.lineage import backdoor_lineage, erasure_lineage
-from flaudit.digests import file_sha256
 from flaudit.evaluation.models import repaired_file
 from flaudit.findings.omissions import omissions_of
 from flaudit.findings.schema import Edited, Finding, Metric, Repair, Sample, Step
 from flaudit.findings.stream import pieces_of
 from flaudit.report.content import Exhibit, Incident, Report, Suspect, Unjudged
 from flaudit.report.naming import Naming, natural_order
-from flaudit.wording import listed
+from flaudit.support.digests import file_sha256
+from flaudit.support.wording import listed
 
 _LAW_AGES_IN_DAYS = 180
 _WITHHELD = "(withheld)"

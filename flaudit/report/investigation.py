@@ -7,7 +7,6 @@ from flaudit.errors import UsageError
 from flaudit.findings import Findings
 from flaudit.findings.schema import Repair
 from flaudit.findings.stream import pieces_of
-from flaudit.outputs import check_outputs, publishing, write_whole
 from flaudit.report.settings import Audit
 from flaudit.report.writing import declaration_of, render
 from flaudit.stages.attribution import ensure_attribution
@@ -15,6 +14,7 @@ from flaudit.stages.casefile import open_case
 from flaudit.stages.repair import run_repair
 from flaudit.stages.settings import Inquiry, Judgement, Remedy
 from flaudit.stages.source import Source, path_of
+from flaudit.support.outputs import check_outputs, publishing, write_whole
 
 FINDINGS_NAME, MODEL_NAME, REPORT_NAME = "findings.jsonl", "repaired.safetensors", "report.html"
 

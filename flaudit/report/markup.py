@@ -9,7 +9,7 @@ import jinja2
 
 from flaudit.report.blocks import Block, Cell
 from flaudit.report.content import Report
-from flaudit.wording import printable
+from flaudit.support.wording import printable
 
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 # Besides Markdown's own marks: mentions, formulas, and what would turn an address into a link.

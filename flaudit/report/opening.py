@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from flaudit.compliance.clocks import Clock, State
 from flaudit.report.blocks import Banner, Block, Cell, Heading, Items, Paragraph, Table
 from flaudit.report.content import Incident, Outcome, Report, Suspect
-from flaudit.wording import clock_time, counted, listed, spans
+from flaudit.support.wording import clock_time, counted, listed, spans
 
 MAX_ROWS, MAX_NAMES = 25, 12
 HEADLINES: dict[Outcome, str] = {

@@ -9,7 +9,6 @@ from flaudit.evaluation.settings import Evaluation
 from flaudit.evaluation.truth import Truth, read_truth
 from flaudit.findings import Findings
 from flaudit.findings.schema import Edited, Learning, Metric, Repair, RoundFinding, Sample, Similarity
-from flaudit.outputs import check_outputs, write_whole
 from flaudit.report.blocks import Paragraph
 from flaudit.report.loading import load_matplotlib
 from flaudit.report.naming import Naming
@@ -19,6 +18,7 @@ from flaudit.roundlog import RoundLog
 from flaudit.stages.casefile import CaseFile
 from flaudit.stages.settings import Inquiry
 from flaudit.stages.source import Source, open_log_of
+from flaudit.support.outputs import check_outputs, write_whole
 
 if TYPE_CHECKING:
     from flaudit.report.canvas import Panel

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from flaudit.errors import UsageError
-from flaudit.options import Help, Settings
+from flaudit.support.options import Help, Settings
 
 Format = Literal["html", "markdown", "json", "ocsf"]
 

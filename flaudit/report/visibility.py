@@ -10,7 +10,7 @@ from flaudit.report.blocks import Paragraph
 from flaudit.report.canvas import BLUE, GREY, INK, RED, Chart, Panel, over_rounds
 
 if TYPE_CHECKING:
-    from flaudit.baselines.hflens import ModelMap
+    from flaudit.methods.hflens import ModelMap
     from flaudit.stages.stealth import Visibility
 
 

@@ -14,7 +14,6 @@ from flaudit.compliance.starter import starter_manifest
 from flaudit.errors import UsageError
 from flaudit.findings import Findings
 from flaudit.findings.schema import Repair, Sample
-from flaudit.outputs import check_outputs, write_whole
 from flaudit.report.blocks import Block, Paragraph
 from flaudit.report.content import Report
 from flaudit.report.document import document
@@ -29,6 +28,7 @@ from flaudit.stages.attribution import ensure_attribution
 from flaudit.stages.casefile import CaseFile
 from flaudit.stages.settings import Inquiry, Judgement
 from flaudit.stages.source import Source, open_source, path_of
+from flaudit.support.outputs import check_outputs, write_whole
 
 _SUFFIXES: dict[str, Format] = {".md": "markdown", ".markdown": "markdown", ".json": "json", ".ocsf": "ocsf"}
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Self
 
-from flaudit.cpus import usable_cpus
 from flaudit.roundlog.reader import RoundLog
+from flaudit.support.cpus import usable_cpus
 
 _WORTHWHILE = 2**16  # Values in a model. With fewer, threads would mostly wait for Python's lock.
 _MAX_THREADS = 8  # Together they hash faster than a disk reads.

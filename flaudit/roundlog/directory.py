@@ -12,11 +12,11 @@ import numpy as np
 import safetensors
 
 from flaudit.errors import RuleError
-from flaudit.outputs import flush_to_disk
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray, byte_count, mapped
 from flaudit.roundlog.container import check_record_size, file_identity, unlike_its_record
 from flaudit.roundlog.schema import Array
+from flaudit.support.outputs import flush_to_disk
 
 _SUFFIX = ".safetensors"
 _KEY = "values"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from flaudit.roundlog.reader import RoundLog
 from flaudit.roundlog.replay import length
 from flaudit.roundlog.schema import Round
-from flaudit.wording import listed
+from flaudit.support.wording import listed
 
 _DOMINANT = 1000  # Times all the other claims together.
 _ENORMOUS = 1e12

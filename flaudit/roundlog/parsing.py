@@ -6,9 +6,9 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from flaudit.errors import RuleError
-from flaudit.records import Record, first_problem
 from flaudit.roundlog import names
 from flaudit.roundlog.schema import FORMAT, Run
+from flaudit.support.records import Record, first_problem
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 

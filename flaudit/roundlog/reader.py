@@ -11,7 +11,6 @@ import numpy as np
 
 from flaudit.aggregation import Vector
 from flaudit.errors import InsufficientEvidenceError, RuleError
-from flaudit.progress import tracked
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.container import SALVAGE_ADVICE, Source
@@ -23,6 +22,7 @@ from flaudit.roundlog.rounds import Rounds
 from flaudit.roundlog.rules import check_round, check_run
 from flaudit.roundlog.schema import Participant, Round, Seal
 from flaudit.roundlog.stored import Checklist, Stored, constants_of, frozen_of, members_of, reference_of, update_of
+from flaudit.support.progress import tracked
 
 
 class RoundLog:

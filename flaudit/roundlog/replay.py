@@ -9,12 +9,12 @@ import numpy as np
 
 from flaudit.aggregation import Aggregation, ServerOptimizer, Vector, combine
 from flaudit.errors import RuleError
-from flaudit.progress import tracked
 from flaudit.roundlog.ahead import HashingAhead
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.layout import Layout
 from flaudit.roundlog.reader import RoundLog
 from flaudit.roundlog.schema import Round
+from flaudit.support.progress import tracked
 
 _FLOAT32_SLACK = 16 * float(np.finfo(np.float32).eps)  # Servers sum in other orders, and from full weights.
 _SMALLEST = float(np.finfo(np.float32).smallest_subnormal)  # A model of zeros has no tolerance.

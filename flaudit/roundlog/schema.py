@@ -6,7 +6,7 @@ from typing import Annotated, Final, Literal
 from pydantic import AwareDatetime, Field, JsonValue
 
 from flaudit.aggregation import Aggregation
-from flaudit.records import ClientId, Record, RoundNumber, Sha256
+from flaudit.support.records import ClientId, Record, RoundNumber, Sha256
 
 FORMAT: Final = "flaudit-round-log"
 VERSION: Final = "1.0"

@@ -11,7 +11,6 @@ from typing import Self
 from pydantic import JsonValue
 
 from flaudit.aggregation import Aggregation
-from flaudit.outputs import publishing
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray, as_stored, describe
 from flaudit.roundlog.container import Sink
@@ -20,6 +19,7 @@ from flaudit.roundlog.hdf5 import Hdf5Sink
 from flaudit.roundlog.layout import Layout, State
 from flaudit.roundlog.rules import check_round, check_run
 from flaudit.roundlog.schema import FORMAT, VERSION, Array, Participant, Preprocessing, Round, Run, Seal, Tensor
+from flaudit.support.outputs import publishing
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 

@@ -9,7 +9,7 @@ from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from flaudit.outputs import stop_at_signal
+from flaudit.support.outputs import stop_at_signal
 
 Result = TypeVar("Result")
 

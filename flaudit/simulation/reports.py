@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from flaudit.datasets import Examples
-from flaudit.records import rounded
 from flaudit.roundlog import State
 from flaudit.simulation.training import Trainer
+from flaudit.support.records import rounded
 
 Report = dict[str, float]
 _EXAMPLES = 128  # A shard is in random order. Testing on all of it would slow a round by a sixth.

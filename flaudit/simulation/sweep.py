@@ -10,14 +10,14 @@ from pathlib import Path
 
 from flaudit.datasets import load_dataset
 from flaudit.errors import FlauditError, RuleError, UsageError
-from flaudit.outputs import publishing
-from flaudit.progress import tracked
 from flaudit.roundlog.names import RUN
 from flaudit.roundlog.writer import HDF5_SUFFIXES
 from flaudit.simulation.plan import plan_attack
 from flaudit.simulation.run import dataset_of, simulate
 from flaudit.simulation.settings import Attack
 from flaudit.simulation.sweep_file import Variant
+from flaudit.support.outputs import publishing
+from flaudit.support.progress import tracked
 
 _TRUNKS = "trunks"
 

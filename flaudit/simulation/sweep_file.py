@@ -15,11 +15,11 @@ from pydantic_core import to_jsonable_python
 
 from flaudit import __version__
 from flaudit.datasets.catalogue import dataset_files
-from flaudit.digests import file_sha256
 from flaudit.errors import InvalidInputError, UsageError
-from flaudit.options import flag_of, parts_of
 from flaudit.simulation.settings import Attack, Federation, Server
-from flaudit.tables import as_key, read_toml
+from flaudit.support.digests import file_sha256
+from flaudit.support.options import flag_of, parts_of
+from flaudit.support.tables import as_key, read_toml
 
 MAX_RUNS = 10_000
 _GROUPS = {"federation": Federation, "attack": Attack, "server": Server}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from flaudit.errors import UsageError
-from flaudit.options import Help, Settings
+from flaudit.support.options import Help, Settings
 
 
 @dataclass(frozen=True, kw_only=True)

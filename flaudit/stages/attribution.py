@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple, Self
 
-from flaudit.baselines import filters
-from flaudit.baselines.cooccurrence import count_appearances
 from flaudit.findings import Findings
 from flaudit.findings.schema import ClientFinding, Finding, Skipped, UpdateFinding, Verdict
 from flaudit.forensics.judgements import Senders, judge_attendance, judge_updates
+from flaudit.methods import filters
+from flaudit.methods.cooccurrence import count_appearances
 from flaudit.stages.analyst import named_clients
 from flaudit.stages.casefile import CaseFile, open_case
 from flaudit.stages.detection import alpha_of, default_verdict, ensure_detection
@@ -66,7 +66,7 @@ def _run(case: CaseFile, judgement: Judgement, attribution: Attribution) -> None
         name = "Krum" if attribution.method == "krum" else "FAA-DL"
         results = [*filters.unscreened(screenings, rounds), *clients, _filter_verdict(case, clients, name)]
     elif attribution.method == "flforensics":
-        from flaudit.baselines.flforensics import cluster_clients, influence  # Deferred: slow to load.
+        from flaudit.methods.flforensics import cluster_clients, influence  # Deferred: slow to load.
 
         params |= {"min_cluster_size": attribution.min_cluster_size, "guard": attribution.guard}
         scores = influence(case.log, case.probe, case.released)

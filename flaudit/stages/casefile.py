@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flaudit.cluster import cluster_executor
-from flaudit.cpus import usable_cpus
-from flaudit.digests import file_sha256
 from flaudit.errors import InsufficientEvidenceError, InvalidInputError, UsageError
 from flaudit.findings import Findings
 from flaudit.findings.schema import Finding, Sample
 from flaudit.forensics.cache import ScanFile, default_folder
 from flaudit.forensics.scan import Scan, Stretch, stretches_of, survey_of
 from flaudit.forensics.tracing import Trace
-from flaudit.records import MAX_ROUNDS
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.ahead import HashingAhead
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.stages.settings import Inquiry
 from flaudit.stages.source import Source, open_source
+from flaudit.support.cpus import usable_cpus
+from flaudit.support.digests import file_sha256
+from flaudit.support.records import MAX_ROUNDS
 
 if TYPE_CHECKING:
     from flaudit.forensics.probe import Probe

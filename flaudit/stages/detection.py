@@ -2,12 +2,12 @@
 
 from itertools import chain
 
-from flaudit.baselines import filters
 from flaudit.errors import UsageError
 from flaudit.findings import Findings
 from flaudit.findings.schema import Sample, Similarity, UpdateFinding, Verdict
 from flaudit.forensics.judgements import judge_rounds, judge_updates
 from flaudit.forensics.verdict import verdict_of
+from flaudit.methods import filters
 from flaudit.stages.analyst import named_rounds
 from flaudit.stages.casefile import CaseFile, open_case
 from flaudit.stages.settings import DEFAULT_ALPHA, Detection, Inquiry, Judgement
@@ -55,7 +55,7 @@ def _run(case: CaseFile, judgement: Judgement, detection: Detection) -> None:
         named = named_rounds(case.log, case.released, judgement.rounds)
         case.add(_COMMAND, {"method": "analyst", "alpha": alpha, "rounds": judgement.rounds}, named)
     elif detection.method == "ensemble":
-        from flaudit.baselines.ensemble import vote_on_rounds  # Deferred: scikit-learn loads slowly.
+        from flaudit.methods.ensemble import vote_on_rounds  # Deferred: scikit-learn loads slowly.
 
         chosen = detection.ensemble()
         case.add(_COMMAND, {"method": "ensemble"} | chosen, vote_on_rounds(case.findings.of(Similarity), **chosen))

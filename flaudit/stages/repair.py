@@ -4,9 +4,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from flaudit.aggregation import Vector
-from flaudit.baselines.bound import subtraction_bound
-from flaudit.baselines.unlearning import fast_fedul, subtract
-from flaudit.digests import file_sha256
 from flaudit.errors import UsageError
 from flaudit.findings import Findings
 from flaudit.findings.schema import Repair
@@ -16,14 +13,17 @@ from flaudit.forensics.repair.candidates import Candidate, default_candidates
 from flaudit.forensics.repair.checks import Checker
 from flaudit.forensics.repair.choice import choose
 from flaudit.forensics.repair.tuning import distil
+from flaudit.methods.bound import subtraction_bound
+from flaudit.methods.unlearning import fast_fedul, subtract
 from flaudit.model.arrayfiles import TORCH_SUFFIXES, check_suffix, save_arrays
-from flaudit.outputs import check_outputs, publishing
-from flaudit.records import rounded
 from flaudit.roundlog import State
 from flaudit.stages.attribution import ensure_attribution
 from flaudit.stages.casefile import CaseFile, open_case
 from flaudit.stages.settings import Attribution, Inquiry, Judgement, Remedy
 from flaudit.stages.source import Source, path_of
+from flaudit.support.digests import file_sha256
+from flaudit.support.outputs import check_outputs, publishing
+from flaudit.support.records import rounded
 
 MODEL_SUFFIXES = (".safetensors", *TORCH_SUFFIXES, ".npz")
 

@@ -12,11 +12,11 @@ from flaudit.forensics.changes import is_measurable
 from flaudit.forensics.judgements import unjudged
 from flaudit.forensics.replaying import replay_scan
 from flaudit.forensics.scan import Scan
-from flaudit.records import rounded
 from flaudit.stages.casefile import CaseFile, open_case
 from flaudit.stages.doubts import missing_seal, recorded_doubts
 from flaudit.stages.settings import Inquiry
 from flaudit.stages.source import Source
+from flaudit.support.records import rounded
 
 
 def similarity(source: Source, inquiry: Inquiry = Inquiry()) -> Findings:

@@ -9,18 +9,18 @@ from typing import TypeVar
 import numpy as np
 
 from flaudit.aggregation import Vector
-from flaudit.baselines.fedcav import LossCheck, check_losses
-from flaudit.baselines.hflens import MAX_MODELS, MIN_MODELS, Features, ModelMap, coordinates, map_models
-from flaudit.baselines.likeness import Comparison, Likeness, compare, likeness_of
 from flaudit.findings import Findings
 from flaudit.findings.schema import Edited, LogReference, Sample
-from flaudit.progress import tracked
+from flaudit.methods.fedcav import LossCheck, check_losses
+from flaudit.methods.hflens import MAX_MODELS, MIN_MODELS, Features, ModelMap, coordinates, map_models
+from flaudit.methods.likeness import Comparison, Likeness, compare, likeness_of
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.schema import Participant
 from flaudit.stages.analyst import check_clients, check_rounds, rounds_sent
 from flaudit.stages.settings import Stealth
 from flaudit.stages.source import Source, open_source
-from flaudit.wording import counted, listed
+from flaudit.support.progress import tracked
+from flaudit.support.wording import counted, listed
 
 Sending = tuple[int, str]
 """An update's round and client."""

@@ -139,7 +139,7 @@ def test_signal_that_lands_in_a_finaliser_still_stops_the_job(tmp_path, number):
     program = f"""
 import pathlib, signal
 from flaudit.cli import main
-from flaudit.outputs import publishing
+from flaudit.support.outputs import publishing
 
 class Finalised:
     def __del__(self):

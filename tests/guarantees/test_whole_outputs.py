@@ -63,7 +63,7 @@ def test_closed_pipe_or_terminal_leaves_nothing(tmp_path, event, number):
     program = f"""
 import os, pathlib, signal
 from flaudit.cli import main
-from flaudit.outputs import publishing
+from flaudit.support.outputs import publishing
 
 def job(**_):
     reading, writing = os.pipe()

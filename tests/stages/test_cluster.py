@@ -14,7 +14,7 @@ import pytest
 from dask import config
 from distributed import Client
 
-from flaudit import cluster, progress
+from flaudit import cluster
 from flaudit.cluster import cluster_executor
 from flaudit.errors import InvalidInputError, RuleError, UsageError
 from flaudit.forensics import scan
@@ -24,6 +24,7 @@ from flaudit.roundlog import RoundLog
 from flaudit.stages.attribution import attribute
 from flaudit.stages.casefile import open_case
 from flaudit.stages.settings import Inquiry
+from flaudit.support import progress
 
 # Unless it is told its host, Dask finds its own address by pointing a socket at a public one.
 LOOPBACK_ONLY = """

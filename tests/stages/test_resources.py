@@ -12,7 +12,6 @@ from threadpoolctl import threadpool_info
 
 from flaudit.convert.run import convert
 from flaudit.convert.settings import Conversion
-from flaudit.cpus import usable_cpus
 from flaudit.errors import RuleError, UsageError
 from flaudit.forensics import excerpts, scan
 from flaudit.forensics.cache import ScanFile
@@ -27,6 +26,7 @@ from flaudit.simulation.settings import Attack, Federation, Server
 from flaudit.stages.attribution import attribute
 from flaudit.stages.casefile import open_case
 from flaudit.stages.settings import Inquiry
+from flaudit.support.cpus import usable_cpus
 
 on_linux = pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 

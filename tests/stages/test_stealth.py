@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_ind
 
-from flaudit.baselines.fedcav import check_losses
-from flaudit.baselines.hflens import Features, map_models
-from flaudit.baselines.likeness import likeness_of
 from flaudit.cli.stealth import summarise
 from flaudit.errors import UsageError
+from flaudit.methods.fedcav import check_losses
+from flaudit.methods.hflens import Features, map_models
+from flaudit.methods.likeness import likeness_of
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.schema import Participant
 from flaudit.simulation.run import simulate

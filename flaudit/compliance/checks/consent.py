@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from flaudit.compliance.checks.declared import each_client_gives, no_requests, requests_of
 from flaudit.compliance.dates import Period, after_weekdays
 from flaudit.compliance.facts import Facts, Observation, missing
-from flaudit.tables import as_key
+from flaudit.support.tables import as_key
 
 _OPT_OUT_WEEKDAYS = 15
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from flaudit.compliance.clipping import unclipped_updates
 from flaudit.compliance.facts import Facts, Observation, missing
 from flaudit.findings.schema import Metric
-from flaudit.wording import counted
+from flaudit.support.wording import counted
 
 _ROUNDING = 1.01  # A declared epsilon is usually rounded.
 

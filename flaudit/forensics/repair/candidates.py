@@ -11,7 +11,7 @@ from flaudit.forensics.repair.accusation import Located
 from flaudit.forensics.repair.checks import Checker
 from flaudit.forensics.repair.tuning import distil, recalibrate
 from flaudit.forensics.scan import Scan
-from flaudit.progress import tracked
+from flaudit.support.progress import tracked
 
 _RARITY = {"new directions": 0.01, "rare directions": 0.1}
 _STRENGTHS = (0.5 * 1.1 ** np.arange(27)).round(2).tolist()

@@ -9,7 +9,7 @@ from flaudit.aggregation import Vector
 from flaudit.findings.schema import Repair
 from flaudit.forensics.repair.candidates import Candidate
 from flaudit.forensics.repair.checks import Checker, Checks
-from flaudit.records import rounded
+from flaudit.support.records import rounded
 
 
 def choose(

@@ -10,7 +10,7 @@ from flaudit.aggregation import Vector
 from flaudit.forensics.probe import Probe
 from flaudit.forensics.reference import ReferenceData
 from flaudit.model.descent import Adam
-from flaudit.progress import tracked
+from flaudit.support.progress import tracked
 
 _STEPS, _BATCH, _RATE, _TEMPERATURE = 100, 64, 3e-4, 2.0
 _RECALIBRATION_BATCH = 512

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from flaudit.baselines.unlearning import contribution, subtract
+from flaudit.methods.unlearning import contribution, subtract
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.replay import length
 

@@ -9,8 +9,8 @@ import numpy as np
 from scipy.stats import ttest_ind
 
 from flaudit.aggregation import Vector
-from flaudit.records import rounded
 from flaudit.roundlog.replay import length
+from flaudit.support.records import rounded
 
 Measure = Literal["cosine", "euclidean"]
 Peers = Literal["all", "same-rounds"]

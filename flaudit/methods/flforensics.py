@@ -11,10 +11,10 @@ from flaudit.findings.schema import ClientFinding
 from flaudit.forensics.changes import Mask, Numbers
 from flaudit.forensics.probe import Probe
 from flaudit.model.tensors import for_analysis
-from flaudit.progress import tracked
-from flaudit.records import rounded
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.replay import length
+from flaudit.support.progress import tracked
+from flaudit.support.records import rounded
 
 _NOISE = -1
 

@@ -11,7 +11,7 @@ from scipy.spatial.distance import pdist, squareform
 from sklearn.manifold import TSNE
 
 from flaudit.aggregation import Vector
-from flaudit.records import rounded
+from flaudit.support.records import rounded
 
 MIN_MODELS, MAX_MODELS = 4, 2000
 _COORDINATES = 1024

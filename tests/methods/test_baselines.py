@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from flaudit.baselines.ensemble import vote_on_rounds
-from flaudit.baselines.flforensics import cluster_clients
-from flaudit.baselines.unlearning import fast_fedul, subtract
 from flaudit.evaluation.evaluate import precision_recall_f1
 from flaudit.findings.schema import Measures, Similarity
+from flaudit.methods.ensemble import vote_on_rounds
+from flaudit.methods.flforensics import cluster_clients
+from flaudit.methods.unlearning import fast_fedul, subtract
 from flaudit.roundlog import RoundLog
 from flaudit.simulation.run import simulate
 from flaudit.simulation.settings import Attack, Federation

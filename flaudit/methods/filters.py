@@ -18,7 +18,7 @@ from flaudit.errors import InsufficientEvidenceError
 from flaudit.findings.schema import ClientFinding, Finding, RoundFinding, Skipped
 from flaudit.forensics.changes import is_measurable
 from flaudit.forensics.scan import Scan
-from flaudit.records import rounded
+from flaudit.support.records import rounded
 
 Filter = Literal["krum", "faa-dl"]
 Matrix = NDArray[np.float64]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from flaudit.records import rounded
 from flaudit.roundlog import RoundLog
+from flaudit.support.records import rounded
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from flaudit.aggregation import Aggregation
-from flaudit.baselines.bound import subtraction_bound
-from flaudit.baselines.unlearning import subtract
 from flaudit.cli.summary import summarise
 from flaudit.findings.schema import Repair
+from flaudit.methods.bound import subtraction_bound
+from flaudit.methods.unlearning import subtract
 from flaudit.roundlog import RoundLog, State, create_log
 from flaudit.roundlog.schema import FORMAT, VERSION, Participant, Run, Tensor
 from flaudit.roundlog.writer import Preamble

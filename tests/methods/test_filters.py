@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from sklearn.svm import OneClassSVM
 
-from flaudit.baselines.filters import Screening, faa_dl, judge_clients, judge_rounds, krum
 from flaudit.errors import InsufficientEvidenceError, UsageError
 from flaudit.findings.schema import ClientFinding, RoundFinding, Skipped
+from flaudit.methods.filters import Screening, faa_dl, judge_clients, judge_rounds, krum
 from flaudit.simulation.run import simulate
 from flaudit.simulation.settings import Attack, Federation
 from flaudit.stages.attribution import attribute
