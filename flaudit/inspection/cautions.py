@@ -29,7 +29,7 @@ def _of_run(log: RoundLog) -> Iterator[str]:
         yield f"the server {cause}, so no replay confirms the updates' payload, weights or round numbers"
     counts, attended = Counter[str](), 0
     for record in log.rounds.values():
-        counts.update(one.client for one in record.participants or ())
+        counts.update({participant.client for participant in record.participants or ()})
         attended += bool(record.participants)
     is_address = any(client.startswith(("ipv4:", "ipv6:")) for client in counts)
     if is_address or (attended > 2 and max(counts.values()) == 1):

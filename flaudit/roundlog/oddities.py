@@ -23,15 +23,17 @@ class Oddity(NamedTuple):
 
 def oddities_of(record: Round) -> Iterator[Oddity]:
     """Yield each update that another client also sent, and each claimed weight that no honest client would give."""
-    copies = Counter(one.update.sha256 for _, one in record.updates if one.update)
-    for _, one in record.updates:
-        if one.update and copies[one.update.sha256] > 1:
-            yield Oddity(one.client, "duplicate-update", "sent the same update as another client")
-    claims = {one.client: one.claimed_weight for one in record.participants or () if one.claimed_weight is not None}
+    participants = record.participants or ()
+    sent = dict.fromkeys((entry.client, entry.update.sha256) for entry in participants if entry.update)
+    copies = Counter(digest for _, digest in sent)
+    for client, digest in sent:
+        if copies[digest] > 1:
+            yield Oddity(client, "duplicate-update", "sent the same update as another client")
+    claims = [(entry.client, entry.claimed_weight) for entry in participants if entry.claimed_weight is not None]
     # Not the total minus the claim, which an enormous claim would round to 0.
-    *smaller, largest = sorted(map(abs, claims.values())) or [0.0]
+    *smaller, largest = sorted(abs(claim) for _, claim in claims) or [0.0]
     is_dominant = largest > _DOMINANT * sum(smaller) > 0
-    for client, claim in claims.items():
+    for client, claim in claims:
         if claim < 0:
             yield Oddity(client, "absurd-weight", "claimed a negative weight")
         elif is_dominant and claim == largest:

@@ -1,6 +1,7 @@
 """One round of a real run on its way into a log: from what clients sent and claimed to updates and weights."""
 
 import math
+import uuid
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
@@ -9,6 +10,7 @@ import numpy as np
 from pydantic import JsonValue
 
 from flaudit.aggregation import Aggregation, Vector
+from flaudit.errors import InvalidInputError
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.layout import State
 from flaudit.roundlog.replay import excerpt, length
@@ -56,7 +58,7 @@ class OpenRound:
     """Stores each update at once, and works out the weights when the round is committed.
 
     Attributes:
-        replies: By client, in the order of their positions. Replacing one keeps its position.
+        replies: In the order of their positions. A client's first is under its id; `add` gives keys to later ones.
         source: The round's provenance. Its `notes` list what an analyst should know.
     """
 
@@ -64,16 +66,30 @@ class OpenRound:
         self.number = number
         self.replies: dict[str, Reply] = {}
         self.source: dict[str, JsonValue] = {}
+        self._senders: dict[str, str] = {}  # Of the replies whose key is no client's id.
         self._writer, self._aggregation = writer, aggregation
         self._count = writer.layout.parameter_count
         self._common: AnyArray | None = None  # The update, for as long as all are the same.
 
-    def store(self, client: str, delta: AnyArray) -> None:
-        """Store the update of a client in `replies`."""
-        reply = self.replies[client]
+    def add(self, client: str, reply: Reply) -> str:
+        """Note a reply beside the client's earlier ones, or in place of its silence, and return its key."""
+        key, known = client, self.replies.get(client)
+        if known is not None and reply.status == "no-reply":
+            return key
+        if known is not None and known.status != "no-reply":
+            if self._writer.version == "1.0":
+                raise InvalidInputError(f"client {client!r} replied twice, which a log of version 1.0 cannot hold")
+            key = uuid.uuid4().hex
+            self._senders[key] = client
+        self.replies[key] = reply
+        return key
+
+    def store(self, key: str, delta: AnyArray) -> None:
+        """Store the update of an entry of `replies`."""
+        reply = self.replies[key]
         if self._aggregation.secure:
             return
-        reply.update = self._writer.put_update(self.number, list(self.replies).index(client), delta)
+        reply.update = self._writer.put_update(self.number, list(self.replies).index(key), delta)
         reply.length, reply.excerpt = self._length(delta), excerpt(delta[: self._count])
         self._common = delta if len({one.update.sha256 for one in self.replies.values() if one.update}) == 1 else None
 
@@ -99,7 +115,7 @@ class OpenRound:
             counts = weight != 0 and math.isfinite(weight)
             participants.append(
                 Participant(
-                    client=client,
+                    client=self._sender(client),
                     status="rejected" if one.status == "aggregated" and not counts else one.status,
                     weight=weight if counts else None,
                     claimed_weight=one.claim if math.isfinite(one.claim or 0) else None,
@@ -112,8 +128,8 @@ class OpenRound:
     def commit(self, before: State | None, after: State | None, time: datetime | None, gap: str | None = None) -> None:
         """Finish the round. If nobody was named, who took part is unknown."""
         notes: list[JsonValue] = []
-        accepted = [one.update for one in self.replies.values() if one.status == "aggregated"]
-        aggregate = self._common if len(accepted) > 1 and all(accepted) else None
+        accepted = {key: reply.update for key, reply in self.replies.items() if reply.status == "aggregated"}
+        aggregate = self._common if len(set(map(self._sender, accepted))) > 1 and all(accepted.values()) else None
         if aggregate is not None:
             self.drop_updates()
             notes.append("all clients' updates are the same, as under secure aggregation, so only that one is kept")
@@ -128,9 +144,16 @@ class OpenRound:
             source=self.source | ({"notes": notes} if notes else {}) or None,
         )
 
+    def _sender(self, key: str) -> str:
+        return self._senders.get(key, key)
+
     def _update_notes(self, before: State | None, after: State | None) -> list[str]:
         stored = {client: one for client, one in self.replies.items() if one.update is not None}
-        notes = [f"the update of {name!r} is not finite" for name, one in stored.items() if not one.length < math.inf]
+        notes = [
+            f"the update of {self._sender(name)!r} is not finite"
+            for name, one in stored.items()
+            if not one.length < math.inf
+        ]
         if before is None or after is None or sum(one.status == "aggregated" for one in stored.values()) < 2:
             return notes
         start = excerpt(before.values[: self._count])
@@ -140,7 +163,8 @@ class OpenRound:
             notes.append("every update is nearly the global model or its opposite; check the declared payload")
         is_average = self._aggregation.rule in ("mean", "unknown")
         return notes + [
-            f"the model of {client!r} is the new global one; the server may have averaged into that client's tensors"
+            f"the model of {self._sender(client)!r} is the new global one; "
+            "the server may have averaged into that client's tensors"
             for client, one in stored.items()
             if is_average and step.any() and np.array_equal(step, np.asarray(one.excerpt))
         ]

@@ -169,7 +169,7 @@ class RoundLog:
             if record.previous != head:
                 cause = f"{before} was altered, or a round between them was removed"
                 raise RuleError("RL-009", f"round {number} does not follow {before}: {cause}; {SALVAGE_ADVICE}")
-            check_round(record, self.layout, is_first=not self.rounds)
+            check_round(record, self.layout, is_first=not self.rounds, version=self.run.version)
             self.rounds.add(record, raw)
             self.checkpoints += [number] if record.model else []
             head, before = hashlib.sha256(raw).hexdigest(), f"round {number}"

@@ -8,7 +8,7 @@ from flaudit.errors import RuleError
 from flaudit.roundlog.arrays import FLOAT_TYPES
 from flaudit.roundlog.graph import check_graph
 from flaudit.roundlog.layout import Layout
-from flaudit.roundlog.schema import MAX_VALUES, Array, Participant, Round, Run
+from flaudit.roundlog.schema import MAX_VALUES, VERSION, Array, Participant, Round, Run
 
 _EARLIEST, _LATEST = (one.replace(tzinfo=UTC) for one in (datetime.min, datetime.max))
 
@@ -30,8 +30,8 @@ def check_run(run: Run) -> Layout:
     return layout
 
 
-def check_round(record: Round, layout: Layout, *, is_first: bool) -> None:
-    """Check one round record against the model's layout."""
+def check_round(record: Round, layout: Layout, *, is_first: bool, version: str = VERSION) -> None:
+    """Check one round record against the model's layout and the version that the log declares."""
     where = f"round {record.round}"
     if is_first and (record.model is None or record.updates or record.aggregate):
         raise RuleError("RL-014", f"{where} is the first, so it must hold a model and no updates")
@@ -44,8 +44,8 @@ def check_round(record: Round, layout: Layout, *, is_first: bool) -> None:
         raise RuleError("RL-012", f"{where}: a stored model comes with {layout.counter_count} int64 counters")
     participants = record.participants or ()
     for client, count in Counter(one.client for one in participants).most_common(1):
-        if count > 1:
-            raise RuleError("RL-015", f"{where} lists client {client!r} {count} times")
+        if count > 1 and version == "1.0":
+            raise RuleError("RL-015", f"{where} lists client {client!r} {count} times, which version 1.0 forbids")
     for one in participants:
         _check_vector(f"{where}, client {one.client!r}", one.update, layout.size)
         if problem := _problem(one):

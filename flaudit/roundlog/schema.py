@@ -9,7 +9,7 @@ from flaudit.aggregation import Aggregation
 from flaudit.support.records import ClientId, Record, RoundNumber, Sha256
 
 FORMAT: Final = "flaudit-round-log"
-VERSION: Final = "1.0"
+VERSION: Final = "1.1"
 MAX_RECORD_BYTES: Final = 64 * 2**20
 MAX_VALUES: Final = 2**36
 NO_GRAPH: Final = "no_graph"
@@ -17,6 +17,7 @@ NO_GRAPH: Final = "no_graph"
 
 FloatType = Literal["float16", "bfloat16", "float32", "float64"]
 DataType = Literal[FloatType, "bool", "uint8", "int8", "int16", "int32", "int64"]
+Task = Literal["classification", "multi-label", "regression", "segmentation", "generation"]
 Shape = Annotated[tuple[Annotated[int, Field(ge=0, le=MAX_VALUES)], ...], Field(max_length=16)]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -104,6 +105,8 @@ class Run(Record):
     tensors: tuple[Tensor, ...] = Field(min_length=1)
     """The model's state, in its own order."""
     aggregation: Aggregation
+    task: Task | None = None
+    """What the model's outputs mean."""
     input: Input | None = None
     class_names: tuple[str, ...] | None = None
     graph: Graph | None = None
@@ -113,7 +116,7 @@ class Run(Record):
 
 
 class Participant(Record):
-    """One client that was sampled for a round."""
+    """One client that was sampled for a round. A client that replied several times has an entry for each reply."""
 
     client: ClientId
     status: Literal["aggregated", "rejected", "no-reply"] = "aggregated"

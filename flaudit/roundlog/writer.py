@@ -18,7 +18,7 @@ from flaudit.roundlog.directory import DirectorySink
 from flaudit.roundlog.hdf5 import Hdf5Sink
 from flaudit.roundlog.layout import Layout, State
 from flaudit.roundlog.rules import check_round, check_run
-from flaudit.roundlog.schema import FORMAT, VERSION, Array, Participant, Preprocessing, Round, Run, Seal, Tensor
+from flaudit.roundlog.schema import FORMAT, VERSION, Array, Participant, Preprocessing, Round, Run, Seal, Task, Tensor
 from flaudit.support.outputs import publishing
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
@@ -39,11 +39,12 @@ class Preamble:
         source: dict[str, JsonValue],
         class_names: Sequence[str] | None = None,
         preprocessing: Preprocessing | None = None,
+        task: Task | None = None,
     ) -> Self:
         """Describe a run of which only the tensors are known. Preprocessing is kept as provenance only."""
         source = source | ({"preprocessing": preprocessing.model_dump(mode="json")} if preprocessing else {})
         facts = {"tensors": tensors, "aggregation": aggregation, "class_names": class_names, "source": source}
-        return cls(Run.model_validate({"format": FORMAT, "version": VERSION} | facts))
+        return cls(Run.model_validate({"format": FORMAT, "version": VERSION, "task": task} | facts))
 
     @property
     def frozen(self) -> dict[str, AnyArray]:
@@ -57,16 +58,17 @@ class LogWriter:
     Attributes:
         layout: Where each tensor lies in the vectors.
         last: The last round that was committed.
+        version: The one that the run record declares. A log that is continued keeps it, and so its rules.
     """
 
-    def __init__(self, sink: Sink, layout: Layout, head: str, last: int | None) -> None:
-        self.layout, self.last = layout, last
+    def __init__(self, sink: Sink, layout: Layout, head: str, last: int | None, version: str = VERSION) -> None:
+        self.layout, self.last, self.version = layout, last, version
         self._sink, self._head = sink, head
 
     @classmethod
     def start(cls, sink: Sink, preamble: Preamble) -> Self:
         """Write the run record to an empty container."""
-        writer = cls(sink, check_run(preamble.run), "", None)
+        writer = cls(sink, check_run(preamble.run), "", None, preamble.run.version)
         for name, values in preamble.arrays.items():
             writer._put(name, values)
         writer._chain(names.RUN, preamble.run.to_json())
@@ -119,7 +121,7 @@ class LogWriter:
                 if values is not None
             },
         )
-        check_round(record, self.layout, is_first=self.last is None)
+        check_round(record, self.layout, is_first=self.last is None, version=self.version)
         self._chain(names.in_round(number, names.ROUND_RECORD), record.to_json())
         self.last = number
 

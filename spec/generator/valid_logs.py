@@ -138,6 +138,13 @@ def newer_minor() -> Log:
     return run | {"version": "1.7", "later": True}, rounds
 
 
+def repeated_client() -> Log:
+    """Version 1.1: a task, and a client whose late reply is aggregated beside its fresh one."""
+    run, rounds = plain()
+    rounds[2]["participants"][2]["client"] = "a"
+    return run | {"version": "1.1", "task": "classification"}, rounds
+
+
 def momentum() -> Log:
     """Server momentum with a learning rate."""
     first = np.zeros(8)
@@ -170,6 +177,7 @@ def build(folder: Path) -> None:
         "aggregates-only": aggregates_only(),
         "gaps": gaps(),
         "newer-minor": newer_minor(),
+        "repeated-client": repeated_client(),
         "momentum": momentum(),
         "adam": adam(),
         "median": plain(lambda updates, mean: np.median(updates, axis=0), rule="median"),

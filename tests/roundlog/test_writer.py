@@ -11,6 +11,8 @@ from flaudit.roundlog import Layout, RoundLog, State, create_log
 from flaudit.roundlog.arrays import DATA_TYPES, FLOAT_TYPES, describe, numpy_type
 from flaudit.roundlog.directory import DirectorySink
 from flaudit.roundlog.hdf5 import Hdf5Sink, Hdf5Source
+from flaudit.roundlog.oddities import oddities_of
+from flaudit.roundlog.open_round import OpenRound, Reply
 from flaudit.roundlog.schema import FORMAT, VERSION, Participant, Run, Tensor
 from flaudit.roundlog.writer import Preamble
 
@@ -34,6 +36,22 @@ def test_strided_and_non_finite_update_survives_both_containers(tmp_path, dtype)
         with RoundLog(path) as log:
             np.testing.assert_array_equal(log.update(1, 0), [1.5, np.nan, -np.inf, 0.25])
             assert log.digest == digest
+
+
+def test_each_reply_of_one_client_keeps_its_own_update_and_weight(tmp_path):
+    with create_log(tmp_path / "log", PREAMBLE) as writer:
+        writer.commit(0, ZEROS)
+        current = OpenRound(writer, Aggregation(), 1)
+        current.add("a", Reply("no-reply"))
+        for client, claim, value in [("a", 1, 4), ("b", 2, 2), ("a", 1, 4)]:
+            current.store(current.add(client, Reply(claim=claim)), np.full(4, value, np.float32))
+        current.add("a", Reply("no-reply"))
+        current.commit(ZEROS, ZEROS._replace(values=ZEROS.values + 3), None)
+    assert len(validate(tmp_path / "log").residuals) == 1
+    with RoundLog(tmp_path / "log") as log:
+        entries = [(entry.client, entry.weight) for entry in log.rounds[1].participants]
+        assert (entries, log.clients()) == ([("a", 0.25), ("b", 0.5), ("a", 0.25)], ["a", "b"])
+        assert list(oddities_of(log.rounds[1])) == []
 
 
 def test_same_run_gives_the_same_bytes(tmp_path):
