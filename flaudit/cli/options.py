@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from flaudit.stages.settings import parse_rounds
-from flaudit.support.options import flag_of, parts_of
+from flaudit.support.options import flag_of, parts_of, refuse_idle
 
 Input = Annotated[
     Path | None,
@@ -47,23 +47,25 @@ _LISTS: dict[Any, tuple[Any, Callable[[Any], Any]]] = {
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Return the command with each settings parameter replaced by one option for each of its fields."""
-    own = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {one.name: one.annotation for one in own if is_dataclass(one.annotation)}
-    parameters = []
-    for one in own:
-        parameters += [_option(field) for field in fields(one.annotation)] if one.name in groups else [one]
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: own[name].annotation for name in own if is_dataclass(own[name].annotation)}
+    parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
+    for name, parameter in own.items():
+        parameters += map(_option, fields(groups[name])) if name in groups else [parameter]
 
     @wraps(command)
-    def run(**given: Any) -> None:
+    def run(context: typer.Context, **given: Any) -> None:
+        typed = [name for name in given if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"]
         settings = {
             name: group(**{field.name: _value(field, given.pop(field.name)) for field in fields(group)})
             for name, group in groups.items()
         }
+        refuse_idle(*settings.values(), typed=typed)
         command(**given, **settings)
 
-    keyword_only = [one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in parameters]
+    keyword_only = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
     run.__signature__ = inspect.Signature(keyword_only)  # type: ignore[attr-defined]
-    run.__annotations__ = {one.name: one.annotation for one in parameters}
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
