@@ -93,7 +93,9 @@ def _points(observations: Iterable[Observation], facts: Facts) -> list[Point]:
             clients[one.client].update(one.rounds)
         named = {client: sorted(rounds) for client, rounds in clients.items() if client is not None}
         rounds = sorted(set().union(*clients.values()))
-        is_unfilled = status == "unknown" and not rounds and len(named) > 1 and named.keys() >= facts.sent.keys()
+        is_unfilled = (
+            status == "unknown" and not rounds and len(named) > 1 and named.keys() >= facts.attendance.sent.keys()
+        )
         points.append(Point(status, note, rounds, {} if is_unfilled else named))  # No use listing everyone.
     # What went well for some clients would only blur what did not for others.
     return sorted((one for one in points if one.status in (worst, "unknown")), key=lambda one: one.status != worst)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from functools import cached_property
-from itertools import compress
 from typing import Literal, NamedTuple
 
 from flaudit.compliance.dates import Period
@@ -14,12 +13,11 @@ from flaudit.errors import InsufficientEvidenceError
 from flaudit.findings import Findings
 from flaudit.findings.schema import ClientFinding
 from flaudit.roundlog import RoundLog
+from flaudit.roundlog.attendance import Attendance, attendance_of
 from flaudit.support.records import MAX_ROUNDS
 
 Status = Literal["gap", "unknown", "declared", "evidenced", "not_applicable"]
 """Worst first. A rule has the worst status of its observations."""
-RoundsByClient = dict[str, list[int]]
-"""In order of the clients' first appearance."""
 
 
 class Observation(NamedTuple):
@@ -40,13 +38,6 @@ def missing(key: str, client: str | None = None) -> Observation:
     return Observation("unknown", f"The manifest does not give {key}.", client)
 
 
-class _Attendance(NamedTuple):
-    sampled: RoundsByClient
-    sent: RoundsByClient
-    aggregated: RoundsByClient
-    stored: RoundsByClient
-
-
 @dataclass(frozen=True)
 class Facts:
     """A log, the findings about it, the operator's manifest, and the day on which the law is read."""
@@ -56,41 +47,15 @@ class Facts:
     manifest: Manifest
     as_of: date
 
-    @property
-    def sampled(self) -> RoundsByClient:
-        """The rounds for which each client was sent the global model."""
-        return self._attendance.sampled
-
-    @property
-    def sent(self) -> RoundsByClient:
-        """The rounds in which each client trained, whether or not the server used its update."""
-        return self._attendance.sent
-
-    @property
-    def aggregated(self) -> RoundsByClient:
-        """The rounds in which each client's update went into the model."""
-        return self._attendance.aggregated
-
-    @property
-    def stored(self) -> RoundsByClient:
-        """The rounds of each client's stored updates."""
-        return self._attendance.stored
-
     @cached_property
-    def _attendance(self) -> _Attendance:
-        """The four tables above from one pass, since a long log's records are parsed anew in each."""
-        tables = _Attendance({}, {}, {}, {})
-        for number, record in self.log.rounds.items():
-            for one in record.participants or ():
-                counts = True, one.status != "no-reply", one.status == "aggregated", one.update is not None
-                for table in compress(tables, counts):
-                    table.setdefault(one.client, []).append(number)
-        return tables
+    def attendance(self) -> Attendance:
+        """Which client took part in which rounds."""
+        return attendance_of(self.log)
 
     @cached_property
     def terms(self) -> dict[str, Terms]:
         """The terms of each client in the log."""
-        return {client: self.manifest.terms_of(client) for client in self.sampled}
+        return {client: self.manifest.terms_of(client) for client in self.attendance.sampled}
 
     @cached_property
     def training_rounds(self) -> range:
@@ -143,7 +108,7 @@ class Facts:
 
     def senders(self) -> Iterator[tuple[str, Terms, list[int]]]:
         """Yield each client that trained, with its terms and its rounds."""
-        return ((client, self.terms[client], rounds) for client, rounds in self.sent.items())
+        return ((client, self.terms[client], rounds) for client, rounds in self.attendance.sent.items())
 
     def side_of(self, number: int, limit: Period) -> Literal["before", "after", "same-day", "undated"]:
         """Return where a round lies in relation to a date."""

@@ -37,11 +37,15 @@ def backdoor_lineage(facts: Facts) -> Lineage | None:
 def erasure_lineage(facts: Facts) -> Lineage | None:
     """Return what descends from the clients for which erasure was requested."""
     asked = dict.fromkeys(request.client for request in facts.manifest.requests if request.kind == "erasure")
-    clients = [client for client in asked if client in facts.aggregated]
-    return _from(facts, "erasure", clients, min(facts.aggregated[one][0] for one in clients)) if clients else None
+    clients = [client for client in asked if client in facts.attendance.aggregated]
+    return (
+        _from(facts, "erasure", clients, min(facts.attendance.aggregated[one][0] for one in clients))
+        if clients
+        else None
+    )
 
 
 def _from(facts: Facts, cause: str, clients: list[str], first: int) -> Lineage:
     checkpoints = [number for number in facts.log.checkpoints if number >= first]
-    recipients = [client for client, rounds in facts.sampled.items() if rounds[-1] > first]
+    recipients = [client for client, rounds in facts.attendance.sampled.items() if rounds[-1] > first]
     return Lineage(cause, clients, first, checkpoints, recipients, max(facts.unattended_rounds, default=0) <= first)

@@ -34,16 +34,18 @@ def charts(facts: Facts, naming: Naming) -> Iterator[Panel]:
 
 
 def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
-    if not facts.sent:
+    if not facts.attendance.sent:
         return Paragraph("There is no map of clients and rounds, because the log does not say who took part.")
-    others = sorted(facts.sent.keys() - named.keys(), key=lambda client: natural_order(naming.client(client)))
+    others = sorted(
+        facts.attendance.sent.keys() - named.keys(), key=lambda client: natural_order(naming.client(client))
+    )
     rounds = facts.training_rounds
     height, width = min(len(others), _MAX_ROWS), min(len(rounds), _MAX_COLUMNS)
     thickness = max(1, round(height / 11))  # A suspect's row stays tall enough for its label.
     rows = {client: len(named) + at * height // len(others) for at, client in enumerate(others)}
     rows |= {client: at for at, client in enumerate(named)}
     grid = np.full((len(named) + height, width), np.nan)
-    sent = ((client, number, 0.0) for client, numbers in facts.sent.items() for number in numbers)
+    sent = ((client, number, 0.0) for client, numbers in facts.attendance.sent.items() for number in numbers)
     scored = ((one.client, one.round, one.score) for one in facts.findings.each(UpdateFinding))
     for client, number, score in chain(sent, scored):
         if client in rows and number in rounds:

@@ -36,7 +36,7 @@ def gather(facts: Facts, declared_in: Sequence[Path], naming: Naming) -> Report:
         operator=manifest.operator.model_dump(mode="json", exclude_none=True, exclude={"client_table"}),
         aware_at=str(manifest.incident.aware_at) if manifest.incident.aware_at else None,
         rounds=len(facts.training_rounds),
-        clients=len(facts.sampled),
+        clients=len(facts.attendance.sampled),
         incident=incident,
         warnings=list(_warnings(facts, naming)),
         clocks=clocks_of(facts),
@@ -80,7 +80,7 @@ def _suspects(facts: Facts, naming: Naming) -> Iterator[Suspect]:
             score=one.score,
             rounds=list(one.rounds),
             rejected_rounds=list(one.attempts or ()),
-            rounds_attended=len(facts.sent.get(one.client, ())),
+            rounds_attended=len(facts.attendance.sent.get(one.client, ())),
             basis=str(one.evidence.get("basis") or ("updates" if method == "default" else method)),
         )
 
@@ -106,12 +106,12 @@ def _warnings(facts: Facts, naming: Naming) -> Iterator[str]:
     checked = min(act.last_checked for act in LAW.acts.values())
     if (facts.as_of - checked).days > _LAW_AGES_IN_DAYS:
         yield f"The table of laws was last checked on {checked}, and may be out of date."
-    absent = set(facts.manifest.clients) - set(facts.sampled)
+    absent = set(facts.manifest.clients) - set(facts.attendance.sampled)
     stopped = {client for client, terms in facts.manifest.clients.items() if terms.consent_withdrawn}
     if unmatched := absent & (stopped | {request.client for request in facts.manifest.requests}):
         names = listed(naming.clients(unmatched), 5)
         yield f"A withdrawal or request is unchecked if its id is misspelt, and the log has none of these: {names}."
-    if absent and set(facts.sampled) - set(facts.manifest.clients):
+    if absent and set(facts.attendance.sampled) - set(facts.manifest.clients):
         names = listed(naming.clients(absent), 5)
         yield f"The manifest omits some of the log's clients, and lists others that may be misspelt: {names}."
 

@@ -82,7 +82,7 @@ def compliance_report(
         written = render(facts, case, declaration, audit, chosen)
         if key:
             naming = Naming(log, pseudonymise=True)
-            clients = {*facts.sampled, *facts.manifest.clients}
+            clients = {*facts.attendance.sampled, *facts.manifest.clients}
             write_whole(key, _as_json(dict(sorted((naming.client(one), one) for one in clients))), mode=0o600)
     if target:
         write_whole(target, written.raw)

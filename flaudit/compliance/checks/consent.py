@@ -107,6 +107,6 @@ def _after_request(
         if request.scope == "person":
             yield Observation("declared", "The request is one person's, so the client may go on.", request.client)
         else:
-            rounds = facts.sent.get(request.client, [])
+            rounds = facts.attendance.sent.get(request.client, [])
             yield Observation("evidenced", "No client took part once its request took effect.")
             yield from facts.keep_off("after", limit_of(request.received), request.client, rounds, fault)

@@ -26,7 +26,7 @@ def stored_updates(facts: Facts) -> Iterator[Observation]:
     if not requests:
         yield no_requests(facts)
     for request in requests:
-        client, rounds = request.client, facts.stored.get(request.client)
+        client, rounds = request.client, facts.attendance.stored.get(request.client)
         if not rounds:
             yield Observation("evidenced", "This log holds no update of the client. It cannot speak for copies.")
         elif facts.if_past(request.completed) and request.scope == "client":
@@ -46,7 +46,9 @@ def descendants(facts: Facts) -> Iterator[Observation]:
             "Every model from the first of these rounds on descends from the client's data, and needs a decision. "
             "Subtracting a client's updates is not erasure."
         )
-        yield from (Observation("unknown", note, client, facts.aggregated[client]) for client in lineage.clients)
+        yield from (
+            Observation("unknown", note, client, facts.attendance.aggregated[client]) for client in lineage.clients
+        )
 
 
 def _in_time(facts: Facts, usual: relativedelta, extended: relativedelta) -> Iterator[Observation]:

@@ -30,7 +30,7 @@ def flagged_aggregated(facts: Facts) -> Iterator[Observation]:
     else:
         yield Observation("evidenced", f"The log shows no flagged client aggregated after {detected}.")
         for one in facts.suspects:
-            rounds = facts.aggregated.get(one.client, [])
+            rounds = facts.attendance.aggregated.get(one.client, [])
             yield from facts.keep_off("after", detected, one.client, rounds, f"Still aggregated after {detected}.")
 
 

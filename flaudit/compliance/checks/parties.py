@@ -12,7 +12,7 @@ def registered_clients(facts: Facts) -> Iterator[Observation]:
         yield Observation("unknown", "The manifest does not set operator.all_clients_listed.")
         return
     yield Observation("evidenced", "Every client in the log is listed in the manifest.")
-    for client, rounds in facts.sampled.items():
+    for client, rounds in facts.attendance.sampled.items():
         if client not in facts.manifest.clients:
             yield Observation("gap", "Was sampled, but is not listed in the manifest.", client, rounds)
 

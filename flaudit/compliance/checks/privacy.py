@@ -50,8 +50,10 @@ def epsilon(facts: Facts) -> Iterator[Observation]:
         yield Observation("unknown", "Recomputing epsilon needs the package dp-accounting: install flaudit's extra dp.")
     elif not rounds or (claim.sampling == "fixed" and not cohort):
         yield Observation("unknown", "The log does not say how many clients each round drew.")
-    elif claim.sampling == "fixed" and len(facts.sampled) > (claim.population or 0):
-        yield Observation("gap", f"The log has {len(facts.sampled):,} clients, more than the declared population.")
+    elif claim.sampling == "fixed" and len(facts.attendance.sampled) > (claim.population or 0):
+        yield Observation(
+            "gap", f"The log has {len(facts.attendance.sampled):,} clients, more than the declared population."
+        )
     else:
         from flaudit.compliance.accounting import implied_epsilon  # Deferred: an extra, and slow to load.
 
@@ -60,8 +62,8 @@ def epsilon(facts: Facts) -> Iterator[Observation]:
             f"Epsilon is declared as {claim.epsilon:g}; the declared parameters imply {implied:.2f} over "
             f"{counted(rounds, 'round')}. A log cannot show that noise was added."
         )
-        if claim.sampling != "everyone" and facts.sent:
-            most = max(map(len, facts.sent.values()))
+        if claim.sampling != "everyone" and facts.attendance.sent:
+            most = max(map(len, facts.attendance.sent.values()))
             known = implied_epsilon(claim.model_copy(update={"sampling": "everyone"}), most, cohort)
             note += f" The log names who took part: without credit for sampling, the busiest client has {known:.2f}."
         yield Observation("gap" if implied > claim.epsilon * _ROUNDING else "declared", note)

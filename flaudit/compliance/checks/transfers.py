@@ -34,9 +34,11 @@ def to_clients(facts: Facts) -> Iterator[Observation]:
     if server is None:
         yield missing("operator.country")
         return
-    firsts = [rounds[0] for client, rounds in facts.aggregated.items() if facts.terms[client].country in LAW.eea]
+    firsts = [
+        rounds[0] for client, rounds in facts.attendance.aggregated.items() if facts.terms[client].country in LAW.eea
+    ]
     since = -1 if server in LAW.eea else min(firsts, default=facts.training_rounds.stop)
-    for client, rounds in facts.sampled.items():
+    for client, rounds in facts.attendance.sampled.items():
         country = facts.terms[client].country
         if country is None:
             yield missing("country", client)
