@@ -34,3 +34,12 @@ def test_adam_has_no_bias_correction():
 
 def test_krum_sums_the_nearest_squared_distances():
     assert krum_scores(np.float64(UPDATES @ UPDATES.T), 2).tolist() == [2, 93**2 + 96**2, 5, 34, 5, 13]
+
+
+@pytest.mark.parametrize("count", [*range(1, 20), 33, 64, 65])
+def test_order_statistics_match_a_plain_sort_also_beside_nan(count):
+    updates = np.random.default_rng(count).standard_normal((count, 5000), np.float32)
+    updates[0, ::3] = np.nan
+    expected = np.sort(updates, axis=0)[count // 4 : count - count // 4].mean(axis=0)
+    found = combine(Aggregation(rule="trimmed-mean", trim=0.25), updates, [1] * count, 5000)
+    np.testing.assert_array_equal(found, expected)

@@ -40,7 +40,7 @@ def validate(path: Path | str, *, expect: str | None = None) -> Validation:
     with RoundLog(path) as log:
         if expect is not None and expect.strip().lower().removeprefix("sha256:") != log.digest.removeprefix("sha256:"):
             raise RuleError("RL-009", f"the log's digest is {log.digest}, not the expected {expect!r}")
-        residuals = check_replay(log)
+        residuals = check_replay(log).residuals
         log.verify()
         if log.run.graph is not None:
             from flaudit.model.network import Network  # Deferred: only a graph needs torch.

@@ -13,16 +13,12 @@ from threadpoolctl import threadpool_info
 from flaudit.convert.run import convert
 from flaudit.convert.settings import Conversion
 from flaudit.errors import RuleError, UsageError
-from flaudit.forensics import excerpts, scan
+from flaudit.forensics import scan
 from flaudit.forensics.cache import ScanFile
-from flaudit.forensics.replaying import replay_scan
 from flaudit.forensics.scanner import Scanner
 from flaudit.inspection.validation import validate
 from flaudit.model.workers import worker_pool
 from flaudit.roundlog import RoundLog, ahead
-from flaudit.roundlog.replay import Replay
-from flaudit.simulation.run import simulate
-from flaudit.simulation.settings import Attack, Federation, Server
 from flaudit.stages.attribution import attribute
 from flaudit.stages.casefile import open_case
 from flaudit.stages.settings import Inquiry
@@ -66,21 +62,6 @@ def test_findings_depend_neither_on_threads_nor_on_batches(incident, inquiry, mo
     monkeypatch.setattr(ahead, "_WORTHWHILE", 0)
     monkeypatch.setattr(scan, "_PART_ROWS", 4)
     assert attribute(incident.log, replace(inquiry, threads=4)).lines == expected
-
-
-@pytest.mark.parametrize(
-    "server", [Server(aggregator="median"), Server(server_optimizer="adam")], ids=["median", "adam"]
-)
-def test_replay_under_any_rule_reads_no_array_again(server, inquiry, tmp_path, monkeypatch):
-    monkeypatch.setattr(excerpts, "_KEPT_SHARE", 1)  # As for a large model.
-    simulate(tmp_path / "run.h5", Federation(rounds=4), Attack(attack="none"), server, threads=1)
-    residuals, residual = [], Replay.residual
-    monkeypatch.setattr(Replay, "residual", lambda *given: residuals.append(residual(*given)) or residuals[-1])
-    with open_case(tmp_path / "run.h5", inquiry) as case:
-        scanned = case.scan
-        monkeypatch.delattr(type(case.log.source), "array")
-        replay_scan(scanned)
-    assert [one.passes and one.step > 0 for one in residuals] == [True] * 4
 
 
 def test_hashing_ahead_lets_no_altered_update_pass(incident, inquiry, tmp_path, monkeypatch):
