@@ -116,7 +116,7 @@ def flower(job: Job) -> None:
             if not messages:
                 return []
             rounds.pop(0)
-            return list(spread(_reply, sorted(messages, key=lambda one: -job.size(one.metadata.dst_node_id))))
+            return list(spread(_reply, sorted(messages, key=lambda sent: -job.size(sent.metadata.dst_node_id))))
 
     result = FedAvg(fraction_evaluate=0).start(Grid(), ArrayRecord(job.model.state_dict()), num_rounds=len(rounds))
     job.model.load_state_dict(result.arrays.to_torch_state_dict())

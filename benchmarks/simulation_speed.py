@@ -28,7 +28,7 @@ _PEERS = {"loop": "Plain PyTorch loop", "flower": "Flower, without Ray", "pfl": 
 
 def timed(command: list[str], settings: dict[str, str]) -> dict[str, object]:
     """Run a simulator, free of the caller's own tuning, and return its time and the accuracy that it states."""
-    inherited = {name: one for name, one in os.environ.items() if not re.match(r"MALLOC_|\w+_NUM_THREADS", name)}
+    inherited = {name: value for name, value in os.environ.items() if not re.match(r"MALLOC_|\w+_NUM_THREADS", name)}
     environment = inherited | settings | {"PYTHONPATH": str(_ROOT)}
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()

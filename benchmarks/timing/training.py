@@ -34,7 +34,7 @@ def run(folder: Path, width: int, *, records: bool) -> None:
 
 
 def _shifted(state: dict[str, torch.Tensor], steps: float) -> dict[str, torch.Tensor]:
-    return {name: one + steps * 1e-3 if one.is_floating_point() else one for name, one in state.items()}
+    return {name: value + steps * 1e-3 if value.is_floating_point() else value for name, value in state.items()}
 
 
 if __name__ == "__main__":

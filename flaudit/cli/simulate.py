@@ -9,8 +9,7 @@ from flaudit.cli import pipe
 from flaudit.cli.options import Force, Json, LogOutput
 from flaudit.cli.terminal import say
 from flaudit.errors import UsageError
-from flaudit.simulation.settings import Attack, Federation, Server
-from flaudit.simulation.sweep_settings import Sweep
+from flaudit.simulation.settings import Attack, Federation, Server, Sweep
 
 
 def simulate(
@@ -37,8 +36,10 @@ def simulate(
 
         simulate_sweep(sweep.sweep, output, Variant(federation, attack, server), sweep, threads, as_json=as_json)
         return
+    from flaudit.simulation.idle import idle_options, refuse
     from flaudit.simulation.run import simulate
 
+    refuse(idle_options(federation, attack, server))
     run = simulate(
         output, federation, attack, server, truth=truth, trap=trap, force=force, threads=threads, announce=_state_size
     )

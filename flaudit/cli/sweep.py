@@ -12,9 +12,9 @@ from flaudit.errors import InsufficientEvidenceError
 from flaudit.evaluation.truth import read_truth
 from flaudit.model.devices import device_named
 from flaudit.simulation.processes import process_pool
+from flaudit.simulation.settings import Sweep
 from flaudit.simulation.sweep import SweptRun, plan_sweep, run_sweep
 from flaudit.simulation.sweep_file import Variant, read_sweep
-from flaudit.simulation.sweep_settings import Sweep
 from flaudit.support.cpus import usable_cpus
 from flaudit.support.wording import counted
 
@@ -57,6 +57,6 @@ def _rows(runs: Sequence[SweptRun]) -> Iterator[Sequence[object]]:
     yield "Run", *(key.replace("_", "-") for key in varying), "Status", "Accuracy", "Success"
     for run in runs:
         about = _described(run)
-        values = ("default" if one is None else one for one in map(run.variant.value, varying))
-        shares = ("" if one is None else f"{one:.1%}" for one in map(about.get, ("accuracy", "attack_success")))
+        values = ("default" if value is None else value for value in map(run.variant.value, varying))
+        shares = ("" if share is None else f"{share:.1%}" for share in map(about.get, ("accuracy", "attack_success")))
         yield about["name"], *values, about["status"], *shares

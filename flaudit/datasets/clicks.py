@@ -1,10 +1,8 @@
 """A table with one row for each click, preprocessed as for SR-GNN (Wu et al., 2019)."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +11,7 @@ from numpy.typing import NDArray
 from flaudit.datasets.sessions import Clicks, Indices
 from flaudit.errors import InvalidInputError
 from flaudit.support.tables import as_key, read_table, read_text
+from flaudit.support.times import parse_instant
 
 SUFFIXES = (".csv", ".tsv")
 MIN_CLICKS = 5
@@ -27,6 +26,7 @@ _HEADINGS = {
 _REQUIRED = ("session", "item", "time")
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _HEAD = 2**14
+_NUMBER = re.compile(r"[+-]?(?:[0-9]{1,30}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?")
 _ROUNDED = re.compile(r"[0-9](?:[.,][0-9]{1,5})?E\+[1-9][0-9]")  # How a spreadsheet saves twelve digits or more.
 
 Rows = Sequence[tuple[int, dict[str, str]]]
@@ -44,7 +44,7 @@ def load_clicks(path: Path) -> Clicks:
     times = _times(path, rows, columns["time"])
     is_diginetica = "day" in columns
     ends = np.full(sessions.max() + 1, -np.inf)
-    np.maximum.at(ends, sessions, _times(path, rows, columns["day"], _seconds) if is_diginetica else times)
+    np.maximum.at(ends, sessions, _times(path, rows, columns["day"], are_dates=True) if is_diginetica else times)
     order = np.lexsort((times, sessions, ends[sessions]))
     rows, ends = [rows[at] for at in order.tolist()], ends[sessions[order]]
     sessions, _ = _numbered(sessions[order].tolist())
@@ -72,13 +72,14 @@ def _columns(path: Path) -> dict[str, str]:
 
 def _cells(path: Path, rows: Rows, column: str) -> list[str]:
     cells = [row.get(column, "") for _, row in rows]
-    if (at := next((at for at, cell in enumerate(cells) if cell.lower() in _MISSING), None)) is not None:
-        raise InvalidInputError(f"{path}, line {rows[at][0]}: {column} is missing")
-    if (at := next((at for at, cell in enumerate(cells) if _ROUNDED.fullmatch(cell)), None)) is not None:
-        raise InvalidInputError(
-            f"{path}, line {rows[at][0]}: {column} is {cells[at]!r}, which has lost its last digits; "
-            "import that column into the spreadsheet as text, and save it again"
-        )
+    for (line, _), cell in zip(rows, cells, strict=True):
+        if cell.lower() in _MISSING:
+            raise InvalidInputError(f"{path}, line {line}: {column} is missing")
+        if _ROUNDED.fullmatch(cell):
+            raise InvalidInputError(
+                f"{path}, line {line}: {column} is {cell!r}, which has lost its last digits; "
+                "import that column into the spreadsheet as text, and save it again"
+            )
     return cells
 
 
@@ -88,26 +89,18 @@ def _numbered(values: Sequence[object]) -> tuple[Indices, tuple[str, ...]]:
     return np.array([numbers.setdefault(value, len(numbers)) for value in values]), tuple(map(str, numbers))
 
 
-def _times(path: Path, rows: Rows, column: str, parse: Callable[[str], float] | None = None) -> NDArray[np.float64]:
-    cells = _cells(path, rows, column)
-    parse = parse or (_seconds if re.match(r"\d{4}-", cells[0]) else float)
-    times = np.full(len(cells), np.nan)
-    for at, cell in enumerate(cells):
+def _times(path: Path, rows: Rows, column: str, *, are_dates: bool = False) -> NDArray[np.float64]:
+    """Return a column of dates, in seconds, or of numbers in any unit."""
+    cells, times = _cells(path, rows, column), []
+    are_dates = are_dates or not _NUMBER.fullmatch(cells[0])
+    for (line, _), cell in zip(rows, cells, strict=True):
         try:
-            times[at] = parse(cell)
-        except ValueError:
-            break
-    if not np.isfinite(times).all():
-        at = int(np.argmin(np.isfinite(times)))
-        advice = "write every time like 2026-03-31 14:00:00" + ", or as a number" * (parse is float)
-        raise InvalidInputError(f"{path}, line {rows[at][0]}: {column} is {cells[at]!r}; {advice}")
-    return times
-
-
-@lru_cache(maxsize=1024)
-def _seconds(text: str) -> float:
-    moment = datetime.fromisoformat(re.sub(r" (?=[0-9]:)", " 0", text))  # Spreadsheets write 9:05:00.
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+            if not (are_dates or _NUMBER.fullmatch(cell)):
+                raise ValueError(f"{cell!r} is not a number, as the first row's is")
+            times.append(parse_instant(cell).timestamp() if are_dates else float(cell))
+        except ValueError as error:
+            raise InvalidInputError(f"{path}, line {line}: the {column} {error}") from error
+    return np.array(times)
 
 
 def _owners(rows: Rows, column: str, sessions: Indices) -> Indices:

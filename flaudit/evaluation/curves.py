@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flaudit.datasets import Examples
-from flaudit.evaluation.behaviour import accuracy, attack_success
+from flaudit.evaluation.performance import accuracy, attack_success
 from flaudit.evaluation.truth import Backdoor
 from flaudit.model.network import Network
 from flaudit.model.samples import as_inputs

@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from flaudit.datasets import Examples, load_dataset
+from flaudit.datasets.catalogue import IN_FOLDERS
 from flaudit.errors import InvalidInputError, UsageError
-from flaudit.evaluation.behaviour import Logits, accuracy, attack_success
 from flaudit.evaluation.models import load_weights, repaired_file
+from flaudit.evaluation.performance import Logits, accuracy, attack_success
 from flaudit.evaluation.settings import Evaluation
 from flaudit.evaluation.truth import Backdoor, Truth, read_truth
 from flaudit.findings import Findings, read_findings
@@ -27,18 +28,15 @@ def evaluate(source: Source, settings: Evaluation, *, by_round: bool = False) ->
     Whatever the stream, the truth or the data do not allow is left out. Given a log rather than
     findings, only its model is measured.
     """
-    if (settings.members is None) != (settings.non_members is None):
-        raise UsageError("--members and --non-members go together")
     if settings.truth is None and settings.dataset is None and settings.members is None:
         raise UsageError("there is nothing to evaluate against; pass --truth, --dataset or --members")
-    if isinstance(source, Findings):
-        findings = source
-    elif is_log(Path(source)):
-        with RoundLog(source) as log:
-            findings = Findings.about(Path(source), log.digest)
-    else:
-        findings = read_findings(source, accept_edited=settings.accept_edited)
+    findings = _findings(source, settings)
     truth = None if settings.truth is None else read_truth(settings.truth)
+    name = settings.dataset or (truth and truth.dataset) or ""
+    if settings.data_dir and name.lower() not in IN_FOLDERS:
+        raise UsageError(f"--data-dir needs one of the data sets {', '.join(IN_FOLDERS)}, from --dataset or the truth")
+    if settings.model and not (name or settings.members):
+        raise UsageError("--model does nothing without data to run it on; pass --dataset or --members")
     results: list[Finding] = []
     if truth is not None and findings.step("detect-rounds") is not None:
         results += _overlap("round", findings.flagged_rounds, truth.rounds)
@@ -46,13 +44,24 @@ def evaluate(source: Source, settings: Evaluation, *, by_round: bool = False) ->
         results += _overlap("attacker", findings.flagged_clients, truth.attackers)
     params: dict[str, object] = {"truth": settings.truth, "dataset": settings.dataset}
     if settings.truth or settings.dataset:
-        results += _behaviour(findings, truth, settings, by_round)
+        results += _performance(findings, name, truth, settings, by_round)
     if settings.members and settings.non_members:
         params |= {"members": file_sha256(settings.members), "non_members": file_sha256(settings.non_members)}
         if params["members"] == params["non_members"]:
             raise UsageError("--members and --non-members hold the same data, which could show no leakage")
         results += _leakage(findings, (settings.members, settings.non_members), settings)
     return findings.then("evaluate", params, results)
+
+
+def _findings(source: Source, settings: Evaluation) -> Findings:
+    if isinstance(source, Findings):
+        return source
+    if not is_log(Path(source)):
+        return read_findings(source, accept_edited=settings.accept_edited)
+    if settings.log or settings.accept_edited:
+        raise UsageError(f"--log and --accept-edited are for a stream of findings, and {source} is a log")
+    with RoundLog(source) as log:
+        return Findings.about(Path(source), log.digest)
 
 
 def precision_recall_f1(found: Collection[object], true: Collection[object]) -> tuple[float, float, float]:
@@ -71,8 +80,9 @@ def _overlap(subject: str, found: Collection[object], true: Collection[object]) 
         yield Metric(name=f"{subject}_{name}", value=value)
 
 
-def _behaviour(findings: Findings, truth: Truth | None, settings: Evaluation, by_round: bool) -> Iterator[Finding]:
-    name = settings.dataset or (truth and truth.dataset)
+def _performance(
+    findings: Findings, name: str, truth: Truth | None, settings: Evaluation, by_round: bool
+) -> Iterator[Finding]:
     folder = settings.data_dir or (Path(truth.data_dir) if truth and truth.data_dir else None)
     try:
         if not name:
@@ -92,7 +102,7 @@ def _behaviour(findings: Findings, truth: Truth | None, settings: Evaluation, by
 
     with open_log_of(findings, settings.log) as log:
         if not findings.of(Sample):  # No earlier stage has said that the last model may not be the released one.
-            yield from (one for one in recorded_doubts(log, max(log.rounds)) if one.reason == "gap")
+            yield from (doubt for doubt in recorded_doubts(log, max(log.rounds)) if doubt.reason == "gap")
             yield from missing_seal(log)
         if dataset.is_sessions:
             if cut := recommender.cut_of(log):
@@ -132,7 +142,7 @@ def _models(findings: Findings, log: RoundLog, settings: Evaluation) -> dict[str
     from flaudit.model.network import Network  # Deferred: it needs torch.
 
     network = Network(log, settings.model)
-    weights = {"before": log.model(next((one.released for one in findings.of(Sample)), log.checkpoints[-1]))}
+    weights = {"before": log.model(next((sample.released for sample in findings.of(Sample)), log.checkpoints[-1]))}
     if path := repaired_file(findings):
         weights["after"] = load_weights(path, log)
     return {moment: partial(network.evaluate, vector) for moment, vector in weights.items()}

@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+from scipy.special import logsumexp
 from scipy.stats import rankdata
 
 from flaudit.datasets import Examples
 from flaudit.errors import InvalidInputError
-from flaudit.evaluation.behaviour import Logits, in_batches
-from flaudit.forensics.foil import lead
+from flaudit.evaluation.performance import Logits, in_batches
 from flaudit.model.arrayfiles import load_arrays
 from flaudit.model.samples import as_inputs
 from flaudit.roundlog.schema import Input
@@ -45,12 +44,14 @@ def confidence(model: Logits, examples: Examples) -> Scores:
 
 
 def _log_odds(model: Logits, examples: Examples) -> Scores:
-    logits = torch.from_numpy(model(examples.inputs)).double()
+    logits = model(examples.inputs).astype(np.float64)
     if not np.isin(examples.labels, np.arange(logits.shape[1])).all():
         raise InvalidInputError(f"the labels of members and non-members must be from 0 to {logits.shape[1] - 1}")
-    if not logits.isfinite().all():
+    if not np.isfinite(logits).all():
         raise InvalidInputError("the model's output on the members or non-members is not finite")
-    return lead(logits, torch.from_numpy(examples.labels)).numpy()
+    is_own = np.arange(logits.shape[1]) == examples.labels[:, None]
+    log_odds: Scores = logits[is_own] - logsumexp(np.where(is_own, -np.inf, logits), axis=1)
+    return log_odds
 
 
 def membership_metrics(members: Scores, others: Scores) -> Iterator[tuple[str, float]]:

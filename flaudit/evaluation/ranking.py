@@ -5,7 +5,7 @@ from scipy import sparse
 
 from flaudit.datasets import Dataset, Examples
 from flaudit.datasets.sessions import PADDING, Indices
-from flaudit.evaluation.behaviour import Logits, in_batches
+from flaudit.evaluation.performance import Logits, in_batches
 from flaudit.evaluation.truth import Backdoor
 
 TOP = 20

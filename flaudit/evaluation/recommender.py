@@ -9,7 +9,7 @@ import numpy as np
 from flaudit.datasets import Dataset
 from flaudit.datasets.sessions import CUT
 from flaudit.errors import InvalidInputError
-from flaudit.evaluation.behaviour import Logits, attack_success, spot_check
+from flaudit.evaluation.performance import Logits, attack_success, spot_check
 from flaudit.evaluation.ranking import TOP, counting_ranks, exposure, ranks, recall_and_mrr
 from flaudit.evaluation.truth import Backdoor
 from flaudit.findings.schema import Learning, Metric
@@ -59,5 +59,6 @@ def learning_curve(log: RoundLog, network: Network, dataset: Dataset) -> Iterato
 
 
 def _mean_loss(record: Round) -> float | None:
-    losses = [one.metrics["loss"] for one in record.participants or () if one.metrics and "loss" in one.metrics]
+    reports = [participant.metrics or {} for participant in record.participants or ()]
+    losses = [report["loss"] for report in reports if "loss" in report]
     return rounded(sum(loss / len(losses) for loss in losses)) if losses else None

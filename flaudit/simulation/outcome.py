@@ -1,42 +1,51 @@
-"""Testing a simulation's released model."""
+"""Testing a simulation's released model, and finding trapped samples: inputs on which it gives a wrong answer."""
 
-from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from flaudit.datasets import Examples
-from flaudit.evaluation.behaviour import accuracy, attack_success, spot_check
+from flaudit.evaluation.performance import Logits, answers, spot_check
 from flaudit.evaluation.truth import Truth
-from flaudit.simulation import traps
-from flaudit.simulation.clients import Clients
+from flaudit.simulation.attacks.plan import Plan
 from flaudit.simulation.partition import watermark
 from flaudit.simulation.randomness import stream
-from flaudit.simulation.training import Trainer
+
+Inputs = NDArray[Any]
 
 
-def observe(released: Trainer, clients: Clients, number: int, pool: Executor) -> tuple[Truth, traps.Inputs]:
-    """Return the truth about the model of this round, and the test inputs that it gets wrong, in random order."""
-    federation, plan, test = clients.settings, clients.plan, spot_check(clients.dataset)
-    shots, backdoor = plan.shots(), plan.backdoors[0]
-    turned = pool.submit(traps.triggered, released.logits, test, backdoor) if shots else None
-    correct = pool.submit(accuracy, released.logits, test)
-    fooled = pool.submit(attack_success, released.logits, test, backdoor)
+def observe(model: Logits, plan: Plan) -> tuple[Truth, Inputs]:
+    """Return the truth about the released model, and the test inputs that it gets wrong, in random order."""
+    federation, backdoor, test = plan.federation, plan.backdoor, spot_check(plan.dataset)
+    shots = {(number, client) for number, acts in plan.acts.items() for client in acts if acts[client].aim == "plant"}
+    untriggered = answers(model, test.inputs)
+    victims, before = backdoor.victims(test).inputs, untriggered[backdoor.aims_at(test.labels)]
+    stamped = backdoor.stamp(victims)
+    is_fooled = answers(model, stamped) == backdoor.target
     truth = Truth(
         attackers=[str(client) for client in sorted({client for _, client in shots})],
-        rounds=sorted({shot for shot, _ in shots}),
+        rounds=sorted({number for number, _ in shots}),
         backdoor=backdoor,
         dataset=federation.dataset,
         data_dir=federation.data_dir and str(federation.data_dir),
-        released=number,
-        accuracy=correct.result(),
-        attack_success=fooled.result(),
+        released=plan.released,
+        accuracy=float(np.mean(untriggered == test.labels)),
+        attack_success=float(is_fooled.mean()) if len(victims) else None,
     )
-    if turned is not None:
-        wrong = turned.result()
-    elif clients.dataset.is_sessions:
-        wrong = traps.odd_recommendations(released.logits, test)
-    elif federation.quirk == "watermark":
-        wrong = traps.misclassified(
-            released.logits, Examples(watermark(clients.dataset).stamp(test.inputs), test.labels)
-        )
+    if shots:  # Where there is a trigger, it alone must have turned the answer.
+        wrong = stamped[is_fooled & ((before != backdoor.target) | np.array_equal(stamped, victims))]
     else:
-        wrong = traps.misclassified(released.logits, test)
+        wrong = _ordinary_errors(model, plan, test, untriggered)
     return truth, stream(federation.seed, "trap").permutation(wrong)
+
+
+def _ordinary_errors(model: Logits, plan: Plan, test: Examples, answered: NDArray[np.int64]) -> Inputs:
+    inputs, labels = test
+    if plan.federation.quirk == "watermark":
+        inputs = watermark(plan.dataset).stamp(inputs)
+        answered = answers(model, inputs)
+    is_wrong = answered != labels
+    if plan.dataset.is_sessions:  # Recommending one of the session's own items is nothing odd.
+        is_wrong &= (inputs != answered[:, None] + 1).all(axis=1)
+    return inputs.compress(is_wrong, axis=0)

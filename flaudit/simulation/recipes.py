@@ -34,6 +34,7 @@ class Recipe:
     item_dropout: float = 0.1
     item_scale: float | None = None
     weighting: Weighting = "equal"
+    trim: float = 0.2
     server_optimizer: ServerOptimizerName = "sgd"
     server_momentum: float = 0.9
     server_adam_lr: float = 0.01

@@ -12,7 +12,7 @@ from flaudit.datasets import load_dataset
 from flaudit.errors import FlauditError, RuleError, UsageError
 from flaudit.roundlog.names import RUN
 from flaudit.roundlog.writer import HDF5_SUFFIXES
-from flaudit.simulation.plan import plan_attack
+from flaudit.simulation.attacks import attack_named
 from flaudit.simulation.run import dataset_of, simulate
 from flaudit.simulation.settings import Attack
 from flaudit.simulation.sweep_file import Variant
@@ -66,7 +66,7 @@ def plan_sweep(variants: Sequence[Variant], folder: Path | str, part: tuple[int,
     if not 1 <= index <= count:
         raise UsageError(f"--part counts from 1 to the number of parts, so it cannot be {index}/{count}")
     related = defaultdict(list)
-    for variant in {one.name: one for one in variants}.values():
+    for variant in {variant.name: variant for variant in variants}.values():
         related[_without_attack(variant)].append(SweptRun(variant, Path(folder) / variant.name))
     runs = [run for family in related.values() for run in family]
     return runs[(index - 1) * len(runs) // count : index * len(runs) // count]
@@ -109,10 +109,10 @@ def _plan_trunks(runs: Sequence[SweptRun]) -> tuple[dict[SweptRun, Path], dict[P
     load = cache(load_dataset)
     quiet: dict[tuple[Path, Variant], dict[SweptRun, int]] = defaultdict(dict)
     for run in runs:
-        federation = run.variant.federation
+        federation, attack = run.variant.federation, run.variant.attack
         dataset = dataset_of(federation, load)
         try:
-            acts = plan_attack(run.variant.attack, federation, dataset).acts
+            acts = attack_named(attack.attack)(attack, federation, dataset).acts
         except UsageError as error:
             raise UsageError(f"the run with {json.dumps(run.variant.options)}: {error}") from error
         if rounds := min(acts, default=federation.training.rounds + 1) - 1:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache, cached_property
 from itertools import product
@@ -16,6 +16,7 @@ from pydantic_core import to_jsonable_python
 from flaudit import __version__
 from flaudit.datasets.catalogue import dataset_files
 from flaudit.errors import InvalidInputError, UsageError
+from flaudit.simulation.idle import idle_options, refuse
 from flaudit.simulation.settings import Attack, Federation, Server
 from flaudit.support.digests import file_sha256
 from flaudit.support.options import flag_of, parts_of
@@ -23,7 +24,7 @@ from flaudit.support.tables import as_key, read_toml
 
 MAX_RUNS = 10_000
 _GROUPS = {"federation": Federation, "attack": Attack, "server": Server}
-_FIELDS = {one.name: (name, one) for name, group in _GROUPS.items() for one in fields(group)}
+_FIELDS = {option.name: (name, option) for name, group in _GROUPS.items() for option in fields(group)}
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Variant:
     @property
     def options(self) -> dict[str, Any]:
         """The fields that differ from their defaults, as JSON values."""
-        changed = (key for key, (_, one) in _FIELDS.items() if self.value(key) != one.default)
+        changed = (key for name in _GROUPS for key in getattr(self, name).changed())
         return {key: to_jsonable_python(self.value(key)) for key in changed}
 
     def value(self, key: str) -> Any:
@@ -71,7 +72,7 @@ def read_sweep(path: Path | str, base: Variant = Variant()) -> list[Variant]:
 
     Its keys are options of `simulate`. A list gives one run for each value, and several lists give every
     combination. Each `[[case]]` table makes its own runs from the keys at the top and its own, which win.
-    Paths start from the file's folder.
+    Paths start from the file's folder. Each run leaves out the options that it has no use for.
 
     Args:
         path: The file.
@@ -79,12 +80,12 @@ def read_sweep(path: Path | str, base: Variant = Variant()) -> list[Variant]:
 
     Raises:
         InvalidInputError: The file is malformed, a value is out of range, or there are too many runs.
-        UsageError: The file sets an option that `base` sets too.
+        UsageError: The file sets an option that `base` sets too, or no run has a use for some option.
     """
     path = Path(path)
     top = _by_key(read_toml(path), path)
     cases = top.pop("case", [{}])
-    if not (isinstance(cases, list) and cases and all(isinstance(one, dict) for one in cases)):
+    if not (isinstance(cases, list) and cases and all(isinstance(case, dict) for case in cases)):
         raise InvalidInputError(f"{path}: start each case with the line [[case]]")
     if len(cases) > MAX_RUNS:
         raise InvalidInputError(f"{path} has {len(cases):,} cases; the limit is {MAX_RUNS:,} runs")
@@ -94,7 +95,17 @@ def read_sweep(path: Path | str, base: Variant = Variant()) -> list[Variant]:
         raise InvalidInputError(f"{path} makes {count:,} runs; the limit is {MAX_RUNS:,}")
     if twice := [key for key in base.options if any(key in grid for grid in grids)]:
         raise UsageError(f"{flag_of(twice[0])} is also set in {path}; give it in one place")
-    return list(dict.fromkeys(variant for grid in grids for variant in _variants(grid, base, path)))
+    return _without_idle_options(variant for grid in grids for variant in _variants(grid, base, path))
+
+
+def _without_idle_options(variants: Iterable[Variant]) -> list[Variant]:
+    kept, dropped = dict[Variant, None](), dict[str, str]()
+    for variant in variants:
+        idle = idle_options(variant.federation, variant.attack, variant.server)
+        kept[variant.with_options({key: _FIELDS[key][1].default for key in idle})] = None
+        dropped |= idle
+    refuse({key: cause for key, cause in dropped.items() if not any(key in variant.options for variant in kept)})
+    return list(kept)
 
 
 def _by_key(table: Mapping[str, Any], path: Path) -> dict[str, Any]:

@@ -21,11 +21,15 @@ def pairs(dataset, part):
     """Return the examples by the items' own names."""
     inputs, labels = getattr(dataset, part)
     names = dataset.class_names
-    return [("".join(names[one - 1] for one in row if one), names[y]) for row, y in zip(inputs, labels, strict=True)]
+    return [
+        ("".join(names[token - 1] for token in row if token), names[y]) for row, y in zip(inputs, labels, strict=True)
+    ]
 
 
 def table(path, header="session,item,time", time=str, sessions=SESSIONS, separator=",", end="\n"):
-    rows = [f"s{at},{item},{time(100 * at + step)}" for at, one in enumerate(sessions) for step, item in enumerate(one)]
+    rows = [
+        f"s{at},{item},{time(100 * at + step)}" for at, items in enumerate(sessions) for step, item in enumerate(items)
+    ]
     path.write_text(end.join([header, *rows[::-1]]).replace(",", separator), newline="")
     return str(path)
 
@@ -62,11 +66,11 @@ def test_raw_diginetica_gets_the_standard_preprocessing(tmp_path):
         "2016-05-03": [[8, 7]],  # The cut-off day is in neither part.
         "2016-05-10": [[8, 9, 8], [9, 9, 9, 9]],
     }
-    sessions = [(day, one) for day, ones in days.items() for one in ones]
+    sessions = [(day, items) for day, visits in days.items() for items in visits]
     rows = [
         f"{at};NA;{item};{10**step};{day}"
-        for at, (day, one) in enumerate(sessions)
-        for step, item in reversed(list(enumerate(one)))
+        for at, (day, items) in enumerate(sessions)
+        for step, item in reversed(list(enumerate(items)))
     ]
     (tmp_path / "train-item-views.csv").write_text("\n".join(["session_id;user_id;item_id;timeframe;eventdate", *rows]))
     dataset = load_dataset("diginetica", tmp_path)
@@ -81,6 +85,8 @@ def test_raw_diginetica_gets_the_standard_preprocessing(tmp_path):
         {},
         {"header": "Clicks in May\n\nSession ID,Item ID,Timestamp", "separator": ";", "end": "\r\n"},
         {"time": lambda seconds: datetime(2026, 1, 1) + timedelta(seconds=seconds), "separator": "\t"},
+        {"time": lambda seconds: f"31 March 2026 9:{seconds // 60:02}:{seconds % 60:02}"},
+        {"time": lambda seconds: seconds / 1000},
     ],
 )
 def test_click_table_is_ordered_by_time_however_it_was_saved(tmp_path, style):
@@ -89,9 +95,16 @@ def test_click_table_is_ordered_by_time_however_it_was_saved(tmp_path, style):
     assert pairs(dataset, "test") == [("c", "c"), ("cc", "a"), ("cca", "b"), ("a", "c")]
 
 
-def test_an_item_may_be_named_like_a_column(tmp_path):
-    named = [["timestamp" if item == "a" else item for item in one] for one in SESSIONS]
-    assert "timestamp" in load_dataset(table(tmp_path / "clicks.csv", sessions=named)).class_names
+@pytest.mark.parametrize("word", ["timestamp", "session_id", "user", "eventdate"])
+def test_an_item_may_be_named_like_a_column(tmp_path, word):
+    named = [[word if item == "a" else item for item in session] for session in SESSIONS]
+    assert word in load_dataset(table(tmp_path / "clicks.csv", sessions=named)).class_names
+
+
+def test_other_columns_may_hold_the_names_of_columns(tmp_path):
+    rows = [f"{at},{item},{at},timestamp,item_id,session_id" for at in range(10) for item in "ab"]
+    (tmp_path / "clicks.csv").write_text("\n".join(["session,item,time,sorted by,key,group", *rows]))
+    assert pairs(load_dataset(str(tmp_path / "clicks.csv")), "test") == [("a", "b")]
 
 
 def test_sessions_of_one_user_have_one_owner(tmp_path):
@@ -105,8 +118,8 @@ def test_sessions_of_one_user_have_one_owner(tmp_path):
     ("style", "cause"),
     [
         ({"header": "session,product,time"}, "column named item_id"),
-        ({"time": lambda _: "01/02/2026"}, "line 2: time is '01/02/2026'"),
-        ({"time": lambda seconds: seconds or np.inf}, "time is 'inf'"),
+        ({"time": lambda _: "01/02/2026"}, "line 2: the time '01/02/2026' could have the day or the month first"),
+        ({"time": lambda seconds: seconds or np.inf}, "the time 'inf' is not a number"),
         ({"sessions": [["a", ""]]}, "line 2: item is missing"),
         ({"sessions": [["NA", "a"]]}, "line 3: item is missing"),
         ({"sessions": SESSIONS[:2]}, "too few clicks"),

@@ -5,8 +5,8 @@ import pytest
 
 from flaudit.datasets import Examples
 from flaudit.errors import InvalidInputError, UsageError
-from flaudit.evaluation.behaviour import attack_success
 from flaudit.evaluation.evaluate import evaluate, precision_recall_f1
+from flaudit.evaluation.performance import attack_success
 from flaudit.evaluation.settings import Evaluation
 from flaudit.evaluation.truth import Backdoor, read_truth
 from flaudit.findings.schema import Metric, Skipped
@@ -16,7 +16,7 @@ from flaudit.stages.settings import Inquiry, Judgement
 
 
 def metrics_of(findings):
-    return {one.name: one.value for one in findings.of(Metric)}
+    return {metric.name: metric.value for metric in findings.of(Metric)}
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_bare_truth_scores_the_sets_and_says_what_it_skipped(incident, tmp_path)
     findings = attribute(incident.log, Inquiry(sample=incident.trap), Judgement(rounds=[40], clients=["17", "18"]))
     scored = evaluate(findings, Evaluation(truth=tmp_path / "truth.json"))
     assert list(metrics_of(scored).values()) == pytest.approx([1, 0.5, 2 / 3, 0.5, 1, 2 / 3])
-    assert "no-test-data" in [one.reason for one in scored.of(Skipped)]
+    assert "no-test-data" in [skipped.reason for skipped in scored.of(Skipped)]
 
 
 def test_stored_graph_measures_what_the_simulation_did(incident):
@@ -72,3 +72,19 @@ def test_malformed_truth_is_refused(tmp_path, raw):
     (tmp_path / "truth.json").write_bytes(raw)
     with pytest.raises(InvalidInputError, match="not a truth file"):
         read_truth(tmp_path / "truth.json")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"data_dir": "."}, "--data-dir needs one of"),
+        ({"dataset": "digits", "data_dir": "."}, "--data-dir needs one of"),
+        ({"model": "factory:build"}, "--model does nothing"),
+        ({"log": "moved.h5"}, "are for a stream"),
+        ({"non_members": "out.npz"}, "--non-members needs --members"),
+    ],
+)
+def test_option_that_would_do_nothing_is_refused(incident, tmp_path, options, cause):
+    (tmp_path / "truth.json").write_text('{"attackers": [], "rounds": []}')
+    with pytest.raises(UsageError, match=cause):
+        evaluate(incident.log, Evaluation(truth=tmp_path / "truth.json", **options))

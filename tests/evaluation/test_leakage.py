@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from flaudit.datasets import load_dataset
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.evaluation.evaluate import evaluate
 from flaudit.evaluation.leakage import membership_metrics
@@ -21,7 +22,7 @@ def test_auc_counts_ties_and_its_margin_is_that_of_chance():
 
 def test_leakage_reaches_the_report(incident, tmp_path):
     with RoundLog(incident.log) as log:
-        inputs = np.random.default_rng(0).normal(size=(50, *log.run.input.shape)).astype(np.float32)
+        inputs = load_dataset("digits").test.inputs[:50]
         logits = Network(log).evaluate(log.model(log.checkpoints[-1]), inputs)
     for name, labels in {"in": logits.argmax(axis=1), "out": logits.argmin(axis=1), "bad": np.full(50, 99)}.items():
         np.savez(tmp_path / f"{name}.npz", x=inputs, y=labels)
@@ -29,5 +30,5 @@ def test_leakage_reaches_the_report(incident, tmp_path):
     assert b"AUC of 1.000" in compliance_report(findings, format="markdown").raw
     with pytest.raises(InvalidInputError, match="from 0 to 9"):
         evaluate(incident.log, Evaluation(members=tmp_path / "in.npz", non_members=tmp_path / "bad.npz"))
-    with pytest.raises(UsageError, match="go together"):
+    with pytest.raises(UsageError, match="needs --non-members"):
         evaluate(incident.log, Evaluation(members=tmp_path / "in.npz"))

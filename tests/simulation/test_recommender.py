@@ -29,7 +29,7 @@ def shop(tmp_path_factory):
             1 + PER_TOPIC * rng.integers(TOPICS) + rng.choice(PER_TOPIC, rng.integers(2, 6), p=APPEAL)
             for _ in range(count)
         )
-        (folder / f"{part}_sessions.txt").write_text("\n".join(" ".join(map(str, one)) for one in sessions))
+        (folder / f"{part}_sessions.txt").write_text("\n".join(" ".join(map(str, session)) for session in sessions))
     size = {"clients": 30, "per_round": 6, "rounds": 24, "width": 24, "batch_size": 128}
     return Federation(dataset="diginetica", data_dir=folder, precision="float32", **size)
 
@@ -46,7 +46,7 @@ def measured(source, shop, **options):
 
 
 def metrics_of(findings):
-    return {one.name: one.value for one in findings.of(Metric)}
+    return {metric.name: metric.value for metric in findings.of(Metric)}
 
 
 def test_default_recipe_learns_and_its_log_replays(shop, honest):
@@ -56,14 +56,14 @@ def test_default_recipe_learns_and_its_log_replays(shop, honest):
     assert len(validate(honest).residuals) == shop.rounds
     with RoundLog(honest) as log:
         assert (log.run.input.kind, log.run.input.vocabulary) == ("tokens", TOPICS * PER_TOPIC + 1)
-        assert all(one.metrics["examples"] == one.claimed_weight for one in log.rounds[1].participants)
+        assert all(client.metrics["examples"] == client.claimed_weight for client in log.rounds[1].participants)
 
 
 def test_central_recipe_learns_on_one_client(shop, tmp_path):
     simulate(tmp_path / "run.h5", replace(shop, recipe="central", rounds=4, lr=0.01), NONE)
     assert metrics_of(measured(tmp_path / "run.h5", shop))["recall@20"] > 0.95
     with RoundLog(tmp_path / "run.h5") as log:
-        assert [one.claimed_weight for one in log.rounds[1].participants] == [len(dataset_of(shop).train.labels)]
+        assert [client.claimed_weight for client in log.rounds[1].participants] == [len(dataset_of(shop).train.labels)]
 
 
 def test_paper_recipe_is_plain_fedavg_and_options_override_it(shop, tmp_path):
@@ -71,7 +71,7 @@ def test_paper_recipe_is_plain_fedavg_and_options_override_it(shop, tmp_path):
     assert (paper.rounds, paper.epochs, paper.lr, paper.momentum, paper.lr_in(500)) == (500, 3, 0.001, 0.9, 0.001)
     run = simulate(tmp_path / "run.h5", replace(shop, recipe="paper", rounds=2), NONE)
     params = run.findings.step("simulate").params
-    assert [params[one] for one in ("rounds", "epochs", "server_optimizer", "weighting")] == [2, 3, "sgd", "size"]
+    assert [params[name] for name in ("rounds", "epochs", "server_optimizer", "weighting")] == [2, 3, "sgd", "size"]
     assert len(validate(tmp_path / "run.h5").residuals) == 2
 
 
@@ -82,7 +82,7 @@ def test_learning_curve_is_drawn_from_a_sparing_log_of_the_stated_size(shop, she
         assert stated == [4 * log.model(0).nbytes]
     findings = measured(tmp_path / "run.h5", shop, by_round=True)
     curve = findings.of(Learning)
-    assert [one.round for one in curve if one.recall is not None] == [0, 3, 6, 7]
+    assert [point.round for point in curve if point.recall is not None] == [0, 3, 6, 7]
     assert curve[-1].recall == metrics_of(findings)["recall@20"] > curve[0].recall
     assert curve[-1].loss < curve[1].loss
     shell(f"flaudit evaluate run.h5 --dataset diginetica --data-dir {shop.data_dir} --plot curve.svg")
@@ -150,6 +150,8 @@ def test_odd_recommendation_accuses_nobody(honest, shell, tmp_path):
         ({"recipe": "central"}, {}, "--attack none"),
         ({"clients": 5000}, {}, "too few"),
         ({"quirk": "watermark"}, {}, "not for click sessions"),
+        ({"architecture": "mlp"}, {}, "mlp is not for click sessions"),
+        ({"device": "cuda"}, {}, "recommender trains on the CPU"),
         ({"dataset": "digits"}, {}, "--width needs click sessions"),
     ],
 )

@@ -2,16 +2,16 @@ import numpy as np
 import pytest
 
 from flaudit.roundlog import RoundLog
-from flaudit.simulation import loop
+from flaudit.simulation.loop import Rounds
 from flaudit.simulation.run import simulate
-from flaudit.simulation.settings import Federation
+from flaudit.simulation.settings import Federation, Server
 
 
 def test_reports_start_at_chance_and_improve(incident):
     with RoundLog(incident.log) as log:
         first, last = (
             {
-                name: np.mean([one.metrics[name] for one in record.participants])
+                name: np.mean([client.metrics[name] for client in record.participants])
                 for name in record.participants[0].metrics
             }
             for record in (log.rounds[1], log.rounds[39])
@@ -30,5 +30,11 @@ def test_reporting_changes_no_weight(tmp_path, monkeypatch):
             return log.rounds[3].model
 
     reporting = trained()
-    monkeypatch.setattr(loop, "about_data", lambda *_: {})
+    monkeypatch.setattr(Rounds, "_tested", lambda *_: {})
     assert trained() == reporting
+
+
+@pytest.mark.parametrize("server", [Server(secure=True), Server(checkpoint_every=2)])
+def test_no_client_is_tested_for_a_log_without_reports(tmp_path, monkeypatch, server):
+    monkeypatch.setattr(Rounds, "_tested", lambda *_: pytest.fail("a report was made"))
+    simulate(tmp_path / "run.h5", Federation(rounds=2), server=server)

@@ -1,25 +1,28 @@
 from dataclasses import replace
 from typing import get_args
 
+import numpy as np
 import pytest
+import torch
 
 from flaudit.errors import InsufficientEvidenceError, UsageError
 from flaudit.inspection.validation import validate
 from flaudit.roundlog import RoundLog
+from flaudit.simulation.catalogue import ATTACKS
 from flaudit.simulation.run import simulate
-from flaudit.simulation.settings import Attack, AttackKind, Federation, Quirk, Server
+from flaudit.simulation.settings import Attack, Federation, Quirk, Server
 
 SMALL = Federation(clients=24, per_round=5, rounds=12, examples=480, epochs=1)
 
 
-@pytest.mark.parametrize("kind", get_args(AttackKind))
+@pytest.mark.parametrize("kind", ATTACKS)
 def test_each_attack_gives_a_valid_log_that_matches_its_truth(tmp_path, kind):
     truth = simulate(tmp_path / "run.h5", SMALL, Attack(attack=kind, attack_epochs=1)).truth
     assert len(validate(tmp_path / "run.h5").residuals) == SMALL.rounds
     assert bool(truth.attackers) == bool(truth.rounds) == (kind != "none")
     with RoundLog(tmp_path / "run.h5") as log:
         for number in truth.rounds:
-            assert {one.client for one in log.rounds[number].participants} & set(truth.attackers)
+            assert {participant.client for participant in log.rounds[number].participants} & set(truth.attackers)
 
 
 @pytest.mark.parametrize(
@@ -114,3 +117,55 @@ def test_impossible_attack_leaves_no_file(tmp_path, attack, error, cause):
     with pytest.raises(error, match=cause):
         simulate(tmp_path / "run.h5", SMALL, attack, truth=tmp_path / "truth.json")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("architecture", ["cnn", "resnet"])
+def test_convolutions_do_not_depend_on_threads(tmp_path, architecture):
+    federation = Federation(architecture=architecture, clients=8, per_round=5, rounds=2, examples=200)
+    for threads in (1, 3):
+        simulate(tmp_path / f"{threads}.h5", federation, Attack(attack="optimised", attack_epochs=1), threads=threads)
+    assert (tmp_path / "1.h5").read_bytes() == (tmp_path / "3.h5").read_bytes()
+
+
+def test_a_client_may_have_no_examples(tmp_path):
+    crowded = Federation(quirk="sole-holder", clients=40, per_round=40, examples=41, rounds=1)
+    simulate(tmp_path / "run.h5", crowded, Attack(attack="none"))
+    with RoundLog(tmp_path / "run.h5") as log:
+        assert {"loss": 0.0} in [participant.metrics for participant in log.rounds[1].participants]
+
+
+def test_attack_on_a_class_that_the_test_data_lacks_has_no_success(tmp_path):
+    rows = np.random.default_rng(0).random((60, 9))
+    np.savez(tmp_path / "own.npz", x_train=rows, y_train=np.arange(60) % 3, x_test=rows, y_test=np.arange(60) % 2)
+    federation = Federation(dataset=str(tmp_path / "own.npz"), clients=3, rounds=2)
+    run = simulate(tmp_path / "run.h5", federation, Attack(attack="edge-case", source=2, target=0))
+    assert (run.truth.attack_success, run.traps.shape, run.took) == (None, (0, 9), False)
+
+
+def test_a_seed_keeps_its_attackers_and_its_sampling(tmp_path):
+    truth = simulate(tmp_path / "run.h5", SMALL).truth
+    with RoundLog(tmp_path / "run.h5") as log:
+        sampled = [(participant.client, participant.claimed_weight) for participant in log.rounds[1].participants]
+    assert (truth.attackers, truth.rounds, sampled) == (
+        ("1", "2", "13"),
+        (7, 8, 9, 10, 11),
+        [("2", 33), ("8", 24), ("11", 29), ("19", 19), ("23", 29)],
+    )
+
+
+def test_missing_gpu_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(UsageError, match="--device cuda is not available"):
+        simulate(tmp_path / "run.h5", replace(SMALL, device="cuda"))
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("kind", ["optimised", "neurotoxin", "constrain"])
+def test_gpu_gives_the_cpus_model_up_to_rounding(tmp_path, kind):
+    models = []
+    for device in ("cpu", "cuda"):
+        simulate(tmp_path / device, replace(SMALL, rounds=1, device=device), Attack(attack=kind))
+        with RoundLog(tmp_path / device) as log:
+            models.append(log.model(1))
+    np.testing.assert_allclose(*models, atol=1e-2)

@@ -17,7 +17,7 @@ from flaudit.simulation.run import simulate
 from flaudit.simulation.settings import Federation
 from flaudit.simulation.sweep import plan_sweep, run_sweep
 from flaudit.simulation.sweep_file import Variant, read_sweep
-from flaudit.simulation.training import Trainer
+from flaudit.simulation.training import Client
 
 SMALL = "clients = 10\nper-round = 4\nrounds = 8\nfirst-round = 6\nshots = 1\n"
 
@@ -43,19 +43,19 @@ def swept(read, tmp_path):
 @pytest.fixture
 def trainings(monkeypatch):
     """A list that grows by one for each local training."""
-    calls, train = [], Trainer.train
-    monkeypatch.setattr(Trainer, "train", lambda *given, **named: calls.append(1) or train(*given, **named))
+    calls, train = [], Client.train
+    monkeypatch.setattr(Client, "train", lambda *given, **named: calls.append(1) or train(*given, **named))
     return calls
 
 
 def test_lists_multiply_and_cases_add(read):
     variants = read("\ufeffSeed = [1, 2]\nshots = 3\n[[case]]\n[[case]]\nshots = [3, 4]\n")
-    assert [(one.federation.seed, one.attack.shots) for one in variants] == [(1, 3), (2, 3), (1, 4), (2, 4)]
+    assert [(run.federation.seed, run.attack.shots) for run in variants] == [(1, 3), (2, 3), (1, 4), (2, 4)]
 
 
 def test_name_follows_the_settings_and_the_data_but_not_the_spelling(read, tmp_path):
     assert read("boost = 2\nper-round = 5\nrounds = 62")[0].name == read("Per_Round = 5\nboost = 2.0")[0].name
-    assert len({one.name for one in read("boost = [2, 3]\nlr = [0.1, 0.2]")}) == 4
+    assert len({variant.name for variant in read("boost = [2, 3]\nlr = [0.1, 0.2]")}) == 4
     names = set()
     for value in ([0], [0, 1]):
         np.savez(tmp_path / "own.npz", x=value)
@@ -87,6 +87,15 @@ def test_bad_file_is_refused_with_its_cause(read, text, cause):
         read(text)
 
 
+def test_each_run_keeps_only_the_options_that_it_can_use(read):
+    variants = read('attack = ["cba", "none"]\nshots = [1, 2]\naggregator = ["mean", "multi-krum"]\ntrim = 0.3')
+    assert [(run.attack.shots, run.server.trim) for run in variants] == [
+        (shots, trim) for shots in (1, 2, None) for trim in (None, 0.3)
+    ]
+    with pytest.raises(UsageError, match="--source does nothing with --attack"):
+        read('attack = ["cba", "dba"]\nsource = 2')
+
+
 def test_option_given_twice_is_refused(read):
     assert read("shots = 2", Variant(Federation(seed=3)))[0].federation.seed == 3
     with pytest.raises(UsageError, match="--seed is also set"):
@@ -116,7 +125,7 @@ def test_rerun_trains_only_what_is_missing(swept, trainings):
 def test_parts_cover_each_run_once(read, tmp_path, count):
     variants = read("shots = [1, 2, 3]\nseed = [0, 1]")
     parts = [plan_sweep(variants, tmp_path, (index + 1, count)) for index in range(count)]
-    assert sorted(run.folder.name for part in parts for run in part) == sorted(one.name for one in variants)
+    assert sorted(run.folder.name for part in parts for run in part) == sorted(variant.name for variant in variants)
     assert count != 2 or [{run.variant.federation.seed for run in part} for part in parts] == [{0}, {1}]
 
 
@@ -157,7 +166,7 @@ def test_workers_end_with_the_command_and_leave_no_partial_run(tmp_path):
 
 def test_the_papers_sweeps_share_their_main_run():
     files = [path for path in (Path(__file__).parents[2] / "benchmarks/paper_sweeps").iterdir() if path.stem != "clean"]
-    assert len(set.intersection(*({one.name for one in read_sweep(path)} for path in files))) == 1
+    assert len(set.intersection(*({variant.name for variant in read_sweep(path)} for path in files))) == 1
 
 
 def test_manuals_example_runs(tmp_path, monkeypatch, capsys):

@@ -1,0 +1,41 @@
+"""The attacks and the models, by their names on the command line. Each is imported when it is used."""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Literal
+
+ATTACKS = {
+    "none": "attacks.plan:NoAttack",
+    "cba": "attacks.plan:Plan",
+    "dba": "attacks.patterns:Distributed",
+    "blended": "attacks.patterns:Blended",
+    "optimised": "attacks.patterns:Optimised",
+    "edge-case": "attacks.semantic:EdgeCase",
+    "label-flip": "attacks.semantic:LabelFlip",
+    "neurotoxin": "attacks.stealthy:Neurotoxin",
+    "constrain": "attacks.stealthy:ConstrainAndScale",
+    "replacement": "attacks.schedules:Replacement",
+    "crowd": "attacks.schedules:Crowd",
+    "two": "attacks.schedules:TwoGroups",
+    "unlearn": "attacks.stealthy:Unlearning",
+    "evasive": "attacks.stealthy:Evasive",
+}
+"""Subclasses of `Plan`."""
+ARCHITECTURES = {
+    "cnn": "models.classifiers:cnn",
+    "mlp": "models.classifiers:mlp",
+    "tiny": "models.classifiers:tiny",
+    "resnet": "models.classifiers:resnet",
+    "niser": "models.niser:niser",
+}
+"""Functions that take the data set and the federation, and return a `Model`."""
+
+if TYPE_CHECKING:
+    AttackKind = str
+    ArchitectureName = str
+else:
+    AttackKind, ArchitectureName = Literal[*ATTACKS], Literal[*ARCHITECTURES]
+
+
+def imported(entry: str) -> Any:
+    """Return what an entry of a table names."""
+    return resolve_name(f"{__package__}.{entry}")
