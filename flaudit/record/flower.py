@@ -1,18 +1,20 @@
 """Recording a Flower server, under the Message API or the legacy one."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import flwr
 import numpy as np
-from flwr.app import ArrayRecord, Message
-from flwr.common import Parameters, parameters_to_ndarrays
-from flwr.serverapp.strategy.multikrum import select_multikrum
+from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.common import FitRes, Parameters, parameters_to_ndarrays
+from flwr.serverapp.strategy import QFedAvg
 
-from flaudit.record.flower_rules import aggregation_of, aggregator_of, innermost, server_clip_of
+from flaudit.record.flower_rules import aggregation_of, layers_of, legacy_shares, message_shares, server_clip_of
+from flaudit.record.live_round import LiveReply
 from flaudit.record.recorder import Recorder
 from flaudit.record.states import as_arrays
 from flaudit.roundlog.arrays import AnyArray
@@ -37,9 +39,17 @@ def recorded(strategy: AnyStrategy, path: Path | str, **options: Any) -> AnyStra
     return strategy
 
 
+class _Entry(NamedTuple):
+    """A recorded reply, with its update's length after the server's clipping if the weights depend on that."""
+
+    reply: LiveReply
+    length: float
+
+
 class _Hooks:
     def __init__(self, strategy: Any, recorder: Recorder) -> None:
         self._strategy, self._recorder = strategy, recorder
+        *_, self._inner = layers_of(strategy)
         self._sent: Mapping[str, AnyArray] = {}
 
     def _begin(self, number: int, model: ArrayRecord | Parameters) -> None:
@@ -47,14 +57,38 @@ class _Hooks:
             self._sent = _arrays(model)
             self._recorder.begin_round(self._sent, number)
 
-    def _add(self, client: object, model: ArrayRecord | Parameters, weight: Any, **details: Any) -> None:
-        arrays, scale = _arrays(model), None
-        if (clip := server_clip_of(self._strategy)) is not None:
+    def _add(self, client: object, model: ArrayRecord | Parameters, claim: Any, metrics: Mapping[str, Any]) -> _Entry:
+        arrays, length, clip = _arrays(model), 0.0, server_clip_of(self._strategy) or math.inf
+        if clip < math.inf or isinstance(self._inner, QFedAvg):
             # Flower's length takes in every array, even counters.
             pairs = zip(arrays.values(), self._sent.values(), strict=True)
             length = math.hypot(*(np.linalg.norm(np.subtract(new, old, dtype=np.float64)) for new, old in pairs))
-            scale = clip / length if length > clip else 1.0
-        self._recorder.add_update(client, arrays, weight, scale=scale, **details)
+        scale = None if clip == math.inf else clip / max(length, clip)
+        return _Entry(self._recorder.add_update(client, arrays, claim, scale=scale, metrics=metrics), min(length, clip))
+
+    @contextmanager
+    def _watching(self, hook: str) -> Iterator[list[Any]]:
+        """Collect what the strategy passes to its function for metrics, which is told of the replies that it used."""
+        seen: list[Any] = []
+        if hook not in getattr(self._inner, "__dict__", ()):
+            yield seen
+            return
+        original: Callable[..., Any] | None = getattr(self._inner, hook)
+
+        def watch(used: list[Any], *args: Any, **kwargs: Any) -> Any:
+            seen.extend(used)
+            return original(used, *args, **kwargs) if original else {}
+
+        setattr(self._inner, hook, watch)
+        try:
+            yield seen
+        finally:
+            setattr(self._inner, hook, original)
+
+    @staticmethod
+    def _weigh(entries: Mapping[int, _Entry], shares: Mapping[int, float]) -> None:
+        for key, (reply, _) in entries.items():
+            reply.effective_weight = shares.get(key, 0.0) * (1.0 if reply.scale is None else reply.scale)
 
     def _end(self, model: ArrayRecord | Parameters | None) -> None:
         with self._recorder.guarded("a round's end"):
@@ -73,10 +107,17 @@ class _MessageHooks(_Hooks):
             return messages
 
         def aggregate_train(server_round: int, replies: Iterable[Message]) -> Any:
-            replies = list(replies)
-            with self._recorder.guarded("the replies"):
-                self._add_replies([reply for reply in replies if not reply.has_error()])
-            result = aggregate(server_round, replies)
+            replies, entries = list(replies), {}
+            for reply in (message for message in replies if not message.has_error()):
+                with self._recorder.guarded(f"the update of '{reply.metadata.src_node_id}'"):
+                    entries[id(reply.content)] = self._add_reply(reply)
+            with self._watching("train_metrics_aggr_fn") as used:
+                result = aggregate(server_round, replies)
+            with self._recorder.guarded("the weights"):
+                if used and all(id(content) in entries for content in used):
+                    lengths = [entries[id(content)].length for content in used]
+                    shares = message_shares(self._inner, [_metrics(content) for content in used], lengths)
+                    self._weigh(entries, dict(zip(map(id, used), shares, strict=True)))
             self._end(result[0])
             return result
 
@@ -88,19 +129,11 @@ class _MessageHooks(_Hooks):
         strategy.configure_train, strategy.aggregate_train = configure_train, aggregate_train
         strategy.start = start_and_seal
 
-    def _add_replies(self, replies: list[Message]) -> None:
-        inner, chosen = innermost(self._strategy), [reply.content for reply in replies]
-        if chosen and aggregator_of(inner) == "MultiKrum":  # It does not say whom it chose.
-            chosen = select_multikrum(chosen, inner.num_malicious_nodes, inner.num_nodes_to_select)
-        accepted = set(map(id, chosen))
-        for reply in replies:
-            client, content = reply.metadata.src_node_id, reply.content
-            with self._recorder.guarded(f"the update of '{client}'"):
-                metrics = dict(next(iter(content.metric_records.values()), {}))
-                weight = metrics.pop(getattr(inner, "weighted_by_key", "num-examples"), None)
-                records = content.array_records
-                model = records.get(getattr(inner, "arrayrecord_key", "arrays")) or next(iter(records.values()))
-                self._add(client, model, weight, accepted=id(content) in accepted, metrics=metrics)
+    def _add_reply(self, reply: Message) -> _Entry:
+        metrics, records = _metrics(reply.content), reply.content.array_records
+        claim = metrics.pop(getattr(self._inner, "weighted_by_key", "num-examples"), None)
+        model = records.get(getattr(self._inner, "arrayrecord_key", "arrays")) or next(iter(records.values()))
+        return self._add(reply.metadata.src_node_id, model, claim, metrics)
 
 
 class _LegacyHooks(_Hooks):
@@ -111,17 +144,32 @@ class _LegacyHooks(_Hooks):
             self._begin(server_round, parameters)
             instructions = configure(server_round, parameters, client_manager)
             self._recorder.add_sampled(proxy.cid for proxy, _ in instructions)
+            if not instructions:  # The server then skips `aggregate_fit`.
+                self._end(None)
             return instructions
 
         def aggregate_fit(server_round: int, results: list[Any], failures: list[Any]) -> Any:
+            replies: list[FitRes] = [reply for _, reply in results]
+            entries = {}
             for proxy, reply in results:
                 with self._recorder.guarded(f"the update of {proxy.cid!r}"):
-                    self._add(proxy.cid, reply.parameters, reply.num_examples, metrics=reply.metrics)
-            result = aggregate(server_round, results, failures)
+                    entries[id(reply)] = self._add(proxy.cid, reply.parameters, reply.num_examples, reply.metrics)
+            with self._watching("fit_metrics_aggregation_fn") as reports:
+                result = aggregate(server_round, results, failures)
+            with self._recorder.guarded("the weights"):
+                order = {id(metrics): position for position, (_, metrics) in enumerate(reports)}
+                used = [reply for reply in replies if id(reply.metrics) in order]
+                used.sort(key=lambda reply: order[id(reply.metrics)])  # Krum breaks ties by order.
+                if used:
+                    self._weigh(entries, dict(zip(map(id, used), legacy_shares(self._inner, used), strict=True)))
             self._end(result[0])
             return result
 
         self._strategy.configure_fit, self._strategy.aggregate_fit = configure_fit, aggregate_fit
+
+
+def _metrics(content: RecordDict) -> dict[str, Any]:
+    return dict(next(iter(content.metric_records.values()), {}))
 
 
 def _arrays(model: ArrayRecord | Parameters) -> dict[str, AnyArray]:

@@ -3,17 +3,35 @@
 import fcntl
 import os
 import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from flaudit.errors import InvalidInputError
 from flaudit.roundlog import LogWriter, RoundLog, State, names
-from flaudit.roundlog.directory import DirectorySink
+from flaudit.roundlog.arrays import AnyArray
+from flaudit.roundlog.directory import DirectorySink, DirectorySource
 from flaudit.roundlog.intake import Intake
-from flaudit.roundlog.schema import Run
+from flaudit.roundlog.schema import Array, Run
+from flaudit.roundlog.stored import members_of
 from flaudit.roundlog.writer import Preamble
 
 _RESERVE_BYTES = 2**18
+_GLIMPSE = 256  # Values that are compared before a whole stored model is read.
+
+
+def is_same_model(first: AnyArray, second: AnyArray, precision: float) -> bool:
+    """Return whether two vectors differ only by rounding, as an average does once it is loaded into the model."""
+    first, second = np.asarray(first, np.float32), np.asarray(second, np.float32)
+    return np.array_equal(first, second) or np.allclose(first, second, precision, equal_nan=True)
+
+
+class _ReadableSink(DirectorySink):
+    def read(self, name: str, described: Array) -> AnyArray:
+        self._finish_array()
+        return DirectorySource(self._root).array(name, described)
 
 
 class LiveFolder:
@@ -21,23 +39,25 @@ class LiveFolder:
 
     Attributes:
         writer: Appends to it.
+        read: Maps an array that has been stored.
         last_model: The model in the last record of a log that was already there.
 
     Raises:
-        InvalidInputError: The directory is in use, or holds anything but a sound log of this model and rule.
+        InvalidInputError: The directory is in use, or holds anything but a sound log of the run that is at `start`.
     """
 
-    def __init__(self, path: Path, preamble: Preamble) -> None:
+    def __init__(self, path: Path, preamble: Preamble, start: Mapping[str, AnyArray]) -> None:
         path.mkdir(parents=True, exist_ok=True)
         self._reserve = path / names.ROUNDS / ".reserve"
         self.last_model: State | None = None
-        self._sink = DirectorySink(path)
+        self._sink = _ReadableSink(path)
+        self.read = self._sink.read
         lock = os.open(path, os.O_RDONLY)
         self._unlock = weakref.finalize(self, os.close, lock)
         try:
             _lock(lock)
             is_started = any(path.glob(f"{names.ROUNDS}/*/{names.ROUND_RECORD}"))
-            self.writer = self._resume(path, preamble) if is_started else _start(path, self._sink, preamble)
+            self.writer = self._resume(path, preamble, start) if is_started else _start(path, self._sink, preamble)
         except BaseException:
             self._unlock()
             raise
@@ -54,21 +74,38 @@ class LiveFolder:
         self._sink.close()
         self._unlock()
 
-    def _resume(self, path: Path, preamble: Preamble) -> LogWriter:
+    def _resume(self, path: Path, preamble: Preamble, start: Mapping[str, AnyArray]) -> LogWriter:
         with RoundLog(path) as log:
             if not _is_same_run(log.run, preamble.run):
                 raise InvalidInputError("it holds the log of another model or server rule")
-            Intake(log.layout, log.frozen()).check_frozen(preamble.frozen)
+            intake = Intake(log.layout, log.frozen())
+            intake.check_frozen(preamble.frozen)
+            if not _goes_on_from(log, intake.model(start).values):
+                raise InvalidInputError("it holds another run, which did not reach the model that this one starts from")
             last = max(log.rounds)
             self.last_model = log.state(last) if last in log.checkpoints else None
             (path / names.SEAL).unlink(missing_ok=True)
-            writer = LogWriter(self._sink, log.layout, log.digest.removeprefix("sha256:"), last)
+            writer = LogWriter(self._sink, log.layout, log.digest.removeprefix("sha256:"), last, log.run.version)
         writer.discard(last + 1)
         return writer
 
 
+def _goes_on_from(log: RoundLog, model: AnyArray) -> bool:
+    """Return whether the log holds a model as the result of training. To start from its first is a fresh run."""
+    for number in reversed(log.checkpoints):
+        stored = members_of(log.rounds[number])["model"]
+        glimpse = log.source.array(stored.name, stored.array)[-_GLIMPSE:]
+        if is_same_model(model[-_GLIMPSE:], glimpse, log.layout.precision) and _holds_at(log, number, model):
+            return number == max(log.rounds) or not _holds_at(log, log.checkpoints[0], model)
+    return False
+
+
+def _holds_at(log: RoundLog, number: int, model: AnyArray) -> bool:
+    return is_same_model(model, log.model(number), log.layout.precision)
+
+
 def _is_same_run(logged: Run, present: Run) -> bool:
-    first, second = ([one.model_dump(exclude={"value"}) for one in run.tensors] for run in (logged, present))
+    first, second = ([tensor.model_dump(exclude={"value"}) for tensor in run.tensors] for run in (logged, present))
     graphs = {run.graph.to_json() for run in (logged, present) if run.graph}
     return first == second and logged.aggregation == present.aggregation and len(graphs) < 2
 
@@ -85,7 +122,7 @@ def _lock(descriptor: int) -> None:
 def _start(path: Path, sink: DirectorySink, preamble: Preamble) -> LogWriter:
     # A recorder that died before its first commit leaves the marker; another program's run.json has none.
     marker = path / names.ROUNDS / ".starting"
-    if not marker.exists() and any(one.is_file() for one in path.rglob("*")):
+    if not marker.exists() and any(entry.is_file() for entry in path.rglob("*")):
         raise InvalidInputError("it holds other files")
     marker.parent.mkdir(exist_ok=True)
     marker.touch()

@@ -2,18 +2,22 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import numpy as np
 
+from flaudit.aggregation import length
 from flaudit.errors import InvalidInputError
-from flaudit.record.folder import LiveFolder
+from flaudit.record.folder import LiveFolder, is_same_model
+from flaudit.record.live_round import LiveReply, LiveRound
 from flaudit.roundlog import State
 from flaudit.roundlog.arrays import AnyArray
-from flaudit.roundlog.intake import Intake
-from flaudit.roundlog.open_round import OpenRound, Payload, Reply, delta_of
-from flaudit.roundlog.replay import Replay, excerpt, length
+from flaudit.roundlog.intake import Intake, under_own_names
+from flaudit.roundlog.open_round import Payload, delta_of
+from flaudit.roundlog.replay import Replay, excerpt
 from flaudit.roundlog.schema import Participant, Round
+from flaudit.roundlog.tensor_names import by_position
 from flaudit.roundlog.writer import Preamble
 
 logger = logging.getLogger("flaudit.record")
@@ -28,7 +32,7 @@ class Journal:
     """
 
     def __init__(self, folder: LiveFolder, preamble: Preamble) -> None:
-        self.round: OpenRound | None = None
+        self.round: LiveRound | None = None
         self.vector_size = folder.writer.layout.size
         self._folder, self._writer = folder, folder.writer
         self._aggregation = preamble.run.aggregation
@@ -36,6 +40,7 @@ class Journal:
         self._number = self._writer.last  # Of the last round that ended, whether or not it could be stored.
         # A server that restarts has lost its momentum, so replay must not run across the restart.
         self._model = folder.last_model if self._aggregation.optimizer == "sgd" else None
+        self._last_stored: State | None = None
         self._losses: list[str] = []
         self._replay: Replay | None = None
         self._has_ended_one = False
@@ -47,7 +52,7 @@ class Journal:
 
     def is_outgrown_by(self, found: Mapping[str, AnyArray]) -> bool:
         """Return whether a global model now takes in part of the frozen base, whose changes this log cannot hold."""
-        return self._intake.holds_frozen(found)
+        return self._intake.holds_frozen(self._named(found))
 
     def next_number(self, number: int | None) -> int:
         """Return the number for a round that begins now: the server's, unless it is taken."""
@@ -56,7 +61,7 @@ class Journal:
     def begin(self, found: Mapping[str, AnyArray], number: int | None) -> None:
         """Open a round, after storing its starting model if that is not the last round's result."""
         self._drop_open_round()
-        model, previous = self._intake.model(found), (number or 1) - 1
+        model, previous = self._global_model(found), (number or 1) - 1
         if self._number is None:
             self._writer.discard(previous)  # An earlier attempt may have failed.
             self._writer.commit(previous, model, time=datetime.now(UTC), gap=self._gap())
@@ -65,9 +70,9 @@ class Journal:
             self._replay = Replay(self._aggregation, self._writer.layout, previous, size)
         elif previous > self._number or not self._is_last(model):
             self.note_loss("the server restarted, or its model changed outside a recorded round")
-            self._commit(OpenRound(self._writer, self._aggregation, max(self._number + 1, previous)), model)
+            self._commit(LiveRound(self._folder, self._aggregation, max(self._number + 1, previous)), model)
         self._model = model
-        self.round = OpenRound(self._writer, self._aggregation, self._number + 1)
+        self.round = LiveRound(self._folder, self._aggregation, self._number + 1)
         if number not in (None, self.round.number):
             self.round.source["server_round"] = number
 
@@ -75,23 +80,19 @@ class Journal:
         """Open a round whose starting model is lost, so that it keeps its number and its clients."""
         self._drop_open_round()
         if self._number is not None:
-            self._model, self.round = None, OpenRound(self._writer, self._aggregation, self.next_number(number))
+            self._model, self.round = None, LiveRound(self._folder, self._aggregation, self.next_number(number))
 
-    def add(self, client: str, reply: Reply, found: Mapping[str, AnyArray] | None, payload: Payload) -> None:
+    def add(self, client: str, reply: LiveReply, found: Mapping[str, AnyArray] | None, payload: Payload) -> None:
         """Note a client, and store its update if there is one."""
         if self.round is None:
             raise InvalidInputError("no round has begun")
         Participant(client=client)  # An id that no record can hold must not cost the whole round.
-        known = self.round.replies.get(client)
-        if known is not None and known.status != "no-reply":
-            if reply.status == "no-reply":
-                return
-            raise InvalidInputError(f"client {client!r} replied twice in one round")
-        self.round.replies[client] = reply
+        key = self.round.add(client, reply)
         if found and self._model is not None and not self._aggregation.secure:
-            start = self._model.values
+            start, named = self._model.values, self._named(found)
+            reply.omitted = frozenset(self._writer.layout.spans.keys() - named.keys())
             unchanged = start if payload == "weights" else np.broadcast_to(np.zeros((), start.dtype), start.shape)
-            self.round.store(client, delta_of(self._intake.update(found, unchanged), payload, start))
+            self.round.store(key, delta_of(self._intake.update(named, unchanged), payload, start))
 
     def end(self, found: Mapping[str, AnyArray] | None) -> None:
         """Commit the open round with its resulting model; None means that the server changed nothing."""
@@ -103,11 +104,14 @@ class Journal:
             if found is None and reply.status == "aggregated":
                 reply.status = "rejected"
         try:
-            after = before if found is None else self._intake.model(found)
+            after = before if found is None else self._global_model(found)
         except InvalidInputError as error:
             self.note_loss(f"the global model was not stored: {error}")
             self._commit(current, None)
             raise
+        if before is not None and after is not None:
+            with suppress(OSError):  # The commit meets the same failure, and deals with it.
+                current.apply_tensor_gains(before, after)
         self._commit(current, after)
         if before is not None and after is not None:
             self._check_rule(current, before, after)
@@ -120,11 +124,30 @@ class Journal:
                 return
             if self._losses:
                 number = self._number + (self._number == self._writer.last)
-                self._commit(OpenRound(self._writer, self._aggregation, number), None)
+                self._commit(LiveRound(self._folder, self._aggregation, number), None)
             if self._number == self._writer.last:
                 self._writer.seal()
         finally:
             self._folder.close()
+
+    def _named(self, found: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
+        """Return a state under the model's names. A client that adds a tensor must not put itself out of sight."""
+        tensors = self._writer.layout.tensors
+        known = {tensor.name: found[tensor.name] for tensor in tensors if tensor.name in found}
+        return under_own_names(known if known and by_position(found) is None else found, tensors)
+
+    def _global_model(self, found: Mapping[str, AnyArray]) -> State:
+        """Return a global model. Tensors that the server no longer shares keep their last values."""
+        layout, named, last = self._writer.layout, self._named(found), self._last_stored
+        if last is not None and named:
+            for tensor in layout.tensors:
+                if tensor.name in layout.spans and tensor.name not in named:
+                    vector = last.counters if tensor.role == "counter" else last.values
+                    named[tensor.name] = vector[layout.spans[tensor.name]].reshape(tensor.shape)
+        if len(found) > len(layout.tensors):
+            self.note_loss("the global model has tensors that it did not start with, which are not stored")
+        self._last_stored = self._intake.model(named)
+        return self._last_stored
 
     def _drop_open_round(self) -> None:
         if self.round is not None:
@@ -132,7 +155,7 @@ class Journal:
             self._writer.discard(self.round.number)
             self.round = None
 
-    def _commit(self, current: OpenRound, after: State | None) -> None:
+    def _commit(self, current: LiveRound, after: State | None) -> None:
         """Commit as much as the disk takes: everything, else no updates, else only the fact of the gap."""
         before, self._model, self._number = self._model, after, current.number
         for attempt, model in enumerate((after, after, None)):
@@ -151,12 +174,12 @@ class Journal:
                 self._losses = []
                 return
 
-    def _check_rule(self, current: OpenRound, before: State, after: State) -> None:
+    def _check_rule(self, current: LiveRound, before: State, after: State) -> None:
         """Warn at once of a rule that would make the log fail its replay at an investigation."""
         start, end = self._excerpt(before), self._excerpt(after)
         self._replay = self._replay or Replay(self._aggregation, self._writer.layout, current.number - 1, len(end))
         record = Round(round=current.number, previous="0" * 64, participants=current.participants() or None)
-        excerpts = [np.asarray(one.excerpt) for one in current.replies.values()]
+        excerpts = [np.asarray(reply.excerpt) for reply in current.replies.values()]
         residual = self._replay.residual(record, excerpts.__getitem__, delta_of(end, "weights", start), length(end))
         if residual is not None and not residual.passes:
             logger.warning(
@@ -168,9 +191,7 @@ class Journal:
     def _is_last(self, model: State) -> bool:
         if self._model is None:  # A result that could not be stored is marked as a gap already.
             return self._has_ended_one
-        now, last = (np.asarray(one.values, np.float32) for one in (model, self._model))
-        # Loading an average into the model rounds it to the model's types.
-        return np.array_equal(now, last) or np.allclose(now, last, self._writer.layout.precision, equal_nan=True)
+        return is_same_model(model.values, self._model.values, self._writer.layout.precision)
 
     def _excerpt(self, model: State) -> AnyArray:
         return excerpt(model.values[: self._writer.layout.parameter_count])

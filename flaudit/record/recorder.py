@@ -1,6 +1,7 @@
 """Recording from any training loop."""
 
 import threading
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
@@ -13,9 +14,10 @@ from flaudit.aggregation import Aggregation
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.record.folder import LiveFolder
 from flaudit.record.journal import Journal, logger
+from flaudit.record.live_round import LiveReply
 from flaudit.record.states import Weights, as_array, as_arrays
 from flaudit.roundlog.arrays import AnyArray
-from flaudit.roundlog.open_round import Payload, Reply
+from flaudit.roundlog.open_round import Payload
 from flaudit.roundlog.rules import check_run
 from flaudit.roundlog.schema import NO_GRAPH, Preprocessing
 from flaudit.roundlog.tensor_names import guess_manifest
@@ -32,11 +34,12 @@ class Recorder:
     the log, so that training goes on. Arrays are copied before a call returns, and are never changed.
 
     Args:
-        path: A directory. A log of the same model that is already there is continued. If it holds
-            anything else, the log goes beside it, to `NAME-2`; the attribute `path` says where.
+        path: A directory. A log that is already there is continued if training starts from a model that it
+            reached. Otherwise the log goes beside it, to `NAME-2`; the attribute `path` says where.
         model: The torch module, for the names, roles and ties of its tensors. Its own values are used
             only for a frozen base that the rounds' states leave out.
-        example: A batch of inputs. With it, the architecture is stored; its values are not.
+        example: A batch of real, preprocessed inputs. With it, the architecture and the inputs' scale are
+            stored; its values are not.
         aggregation: The server's rule. With `secure=True` no update is stored.
         preprocessing: How an image file becomes an input.
         class_names: The name of each logit, which is stored as a string.
@@ -59,7 +62,7 @@ class Recorder:
         aliases: Mapping[Any, object] | None = None,
         framework: str | None = None,
     ) -> None:
-        self.path = Path(path).absolute()
+        self.path = self._wanted = Path(path).absolute()
         if self.path.suffix.lower() in HDF5_SUFFIXES:
             raise UsageError(f"record to a directory, not {path}; flaudit convert seals it as one HDF5 file")
         if model is None and example is not None:
@@ -71,7 +74,7 @@ class Recorder:
             "class_names": None if class_names is None else [str(name) for name in class_names],
             "source": {"writer": f"flaudit {__version__} record", "framework": framework},
         }
-        self._aliases = {str(client): str(name) for client, name in (aliases or {}).items()}
+        self._aliases = {_id_of(client): _id_of(name) for client, name in (aliases or {}).items()}
         self._journal: Journal | None = None
         self._lock = threading.RLock()
 
@@ -100,7 +103,9 @@ class Recorder:
         """Note who was asked to train, so that the log also shows who did not reply."""
         with self.guarded("the sampled clients"):
             for client in clients:
-                self._add(client, Reply("no-reply"), None, "weights")
+                self._add(client, LiveReply("no-reply"), None, "weights")
+            if self._journal is not None and self._journal.round is not None:
+                self._journal.round.is_attendance_known = True
 
     def add_update(
         self,
@@ -112,23 +117,28 @@ class Recorder:
         accepted: bool = True,
         scale: float | None = None,
         metrics: Mapping[str, object] | None = None,
-    ) -> None:
-        """Store one client's reply. Call it before the server aggregates, which may overwrite the arrays.
+    ) -> LiveReply:
+        """Store one reply of a client. Call it before the server aggregates, which may overwrite the arrays.
 
         Args:
             client: Its id, which is stored as a string.
-            weights: What it sent, or None if the server cannot see that. Missing tensors count as unchanged.
+            weights: What it sent, or None if the server cannot see that. It may leave tensors out.
             weight: Its weight before the round's are scaled to sum to 1, such as its number of examples.
             payload: Whether it sent its `weights`, a `delta` (new minus old) or a `negative-delta`.
             accepted: False if the server leaves it out.
             scale: What the server's clipping multiplies it by, if not what `aggregation.clip_norm` gives.
             metrics: What else it reported. Numbers are kept.
+
+        Returns:
+            The entry. Until the round ends, set its `effective_weight` if the server multiplies the update
+            by something other than its share; 0 means that it was left out.
         """
+        reply = LiveReply("aggregated" if accepted else "rejected", scale=scale)
         with self.guarded(f"the update of {str(client)!r}"):
-            numbers = {name: float(one) for name, one in (metrics or {}).items() if isinstance(one, Real)}
-            reply = Reply("aggregated" if accepted else "rejected", None if weight is None else float(weight), scale)
-            reply.metrics = numbers
+            reply.claim = None if weight is None else float(weight)
+            reply.metrics = {name: float(value) for name, value in (metrics or {}).items() if isinstance(value, Real)}
             self._add(client, reply, None if weights is None else as_arrays(weights), payload)
+        return reply
 
     def end_round(self, weights: Weights | None) -> None:
         """Commit the round with the new global model, or with None if the server kept the old one."""
@@ -156,15 +166,17 @@ class Recorder:
                     self._journal.note_loss(f"{what} was not recorded: {cause}")
 
     def _begin(self, found: Mapping[str, AnyArray], number: int | None) -> None:
+        if number == 1:  # The server has started over, perhaps on another run.
+            self.close()
         if self._journal is not None and self._journal.is_outgrown_by(found):
             number = self._journal.next_number(number)
             self._journal.note_loss("part of the frozen base was unfrozen, so the run goes on in another log")
             self.close()
-        self._journal = self._journal or self._open(self._describe(found))
+        self._journal = self._journal or self._open(self._describe(found), found)
         self._journal.begin(found, number)
 
-    def _add(self, client: object, reply: Reply, found: Mapping[str, AnyArray] | None, payload: Payload) -> None:
-        name = self._aliases.get(str(client), str(client))
+    def _add(self, client: object, reply: LiveReply, found: Mapping[str, AnyArray] | None, payload: Payload) -> None:
+        name = self._aliases.get(_id_of(client), _id_of(client))
         if self._journal is not None:  # Otherwise the round's start has already said why.
             self._journal.add(name, reply, found, payload)
 
@@ -184,16 +196,21 @@ class Recorder:
             logger.warning("flaudit: %s; an investigation will need --model", cause)
         return preamble
 
-    def _open(self, preamble: Preamble) -> Journal:
+    def _open(self, preamble: Preamble, start: Mapping[str, AnyArray]) -> Journal:
         check_run(preamble.run)  # Such a fault would follow the log to every other directory.
-        wanted, suffixes = self.path, count(2)
+        suffixes = count(2)
         while True:
             try:
-                journal = Journal(LiveFolder(self.path, preamble), preamble)
+                journal = Journal(LiveFolder(self.path, preamble, start), preamble)
             except InvalidInputError as error:
                 logger.warning("flaudit leaves %s as it is: %s", self.path, error)
-                self.path = wanted.with_name(f"{wanted.name}-{next(suffixes)}")
+                self.path = self._wanted.with_name(f"{self._wanted.name}-{next(suffixes)}")
             else:
                 size = 4 * journal.vector_size / 1e6
                 logger.info("flaudit records to %s, about %.3g MB for each update and each round", self.path, size)
                 return journal
+
+
+def _id_of(client: object) -> str:
+    """Return an id in one Unicode form, so that a name which looks the same is the same client."""
+    return unicodedata.normalize("NFC", str(client))

@@ -52,7 +52,7 @@ def _task_folder(tmp_path, monkeypatch):
     images, labels = load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(labels))
     np.savez("digits.npz", x=np.float32(images[order] / 16), y=labels[order])
-    np.save("input.npy", np.zeros((1, 64), np.float32))
+    np.save("input.npy", np.float32(images[:64] / 16))
     np.savez("start.npz", **task.initial())
     torch.save({name: torch.from_numpy(values) for name, values in task.initial().items()}, "start.pt")
 
@@ -94,8 +94,8 @@ def rates(state):
     return np.mean(clean == labels), np.mean(triggered[labels != task.TARGET] == task.TARGET)
 
 
-def last_model():
-    with RoundLog("log") as log:
+def last_model(path="log"):
+    with RoundLog(path) as log:
         return log.layout.unpack(log.state(max(log.rounds)), {})
 
 
@@ -119,10 +119,11 @@ def investigate(shell, model_out, site_of):
 
 
 def check_trained_on(shell):
-    """The same log goes on: one record for the repaired model, and one for the round that Flower trained."""
-    validation = json.loads(shell("flaudit validate log").stdout)
-    assert (validation["rounds"], validation["replayed_rounds"]) == (task.ROUNDS + 2, task.ROUNDS + 1)
-    accuracy, trigger_rate = rates(last_model())
+    """The log does not hold the repaired model, so it stays as it is, and the run from that model has its own."""
+    for path, rounds in (("log", task.ROUNDS), ("log-2", 1)):
+        validation = json.loads(shell(f"flaudit validate {path}").stdout)
+        assert validation["rounds"] == validation["replayed_rounds"] == rounds
+    accuracy, trigger_rate = rates(last_model("log-2"))
     assert accuracy > 0.9
     assert trigger_rate < 0.1
 

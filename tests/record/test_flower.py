@@ -4,9 +4,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, Error, Message, MetricRecord, RecordDict
-from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
-from flwr.server import SimpleClientManager
+import torch
+from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.server import Server, SimpleClientManager
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as modern
 from flwr.supercore.task_identity import TaskIdentity
@@ -105,6 +106,152 @@ def test_round_with_one_reply_or_none_is_valid(failing, tmp_path):
         statuses = {one.client: one.status for one in log.rounds[1].participants}
     assert statuses == {str(node): "no-reply" if node in failing else "aggregated" for node in NODES}
     assert len(validate(tmp_path).residuals) == 1
+
+
+MOVES = dict(enumerate(np.float32([[10, 0], [20, 0], [30, 0], [0, 0.5], [0, -0.5]]), 1))
+SPREAD = dict(enumerate(np.float32([[0, 0], [1, 0], [0, 1.1], [1.2, 1.2], [0.5, 0.4], [90, 0], [0, 70]]), 1))
+
+
+def weights_in(path, number=1):
+    with RoundLog(path) as log:
+        return {int(entry.client): entry.weight for _, entry in log.rounds[number].aggregated}
+
+
+def step_of(path):
+    """Return a round's logged step, and what its logged weights and updates add up to."""
+    with RoundLog(path) as log:
+        total = sum(entry.weight * log.update(1, at) for at, entry in log.rounds[1].aggregated)
+        return log.model(1) - log.model(0), total
+
+
+class MovingGrid(Grid):
+    """Node N claims N examples, and moves each tensor that it shares."""
+
+    def __init__(self, moves, local=()):
+        self.moves, self.local = moves, local
+
+    def get_node_ids(self):
+        return list(self.moves)
+
+    def reply(self, message):
+        node, sent = message.metadata.dst_node_id, message.content["arrays"]
+        arrays = {name: Array(sent[name].numpy() + self.moves[node]) for name in sent if name not in self.local}
+        metrics = MetricRecord({"num-examples": node, "train_loss": node / 2})
+        return Message(RecordDict({"arrays": ArrayRecord(arrays), "metrics": metrics}), reply_to=message)
+
+
+def serve(strategy, moves, path, rounds=1):
+    """Record a strategy of either API under Flower's own loop."""
+    start = [np.zeros(2, np.float32)]
+    if hasattr(recorded(strategy, path), "start"):
+        strategy.start(MovingGrid(moves), ArrayRecord(start), num_rounds=rounds)
+        return
+
+    def proxy(node):
+        def fit(instructions, **_):
+            moved = [parameters_to_ndarrays(instructions.parameters)[0] + moves[node]]
+            return FitRes(Status(Code.OK, ""), ndarrays_to_parameters(moved), node, {})
+
+        return SimpleNamespace(cid=str(node), fit=fit)
+
+    manager = SimpleClientManager()
+    for node in moves:
+        manager.register(proxy(node))
+    strategy.initialize_parameters = lambda **_: ndarrays_to_parameters(start)
+    strategy.configure_evaluate = lambda **_: []
+    Server(client_manager=manager, strategy=strategy).fit(rounds, None)
+
+
+class SavingKrum(modern.Krum):
+    def aggregate_train(self, server_round, replies):
+        return super().aggregate_train(server_round, replies)
+
+
+class Choosy(legacy.FedAvg):
+    def aggregate_fit(self, server_round, results, failures):
+        return super().aggregate_fit(server_round, [pair for pair in results if pair[0].cid > "3"], failures)
+
+
+def multikrum():
+    return modern.MultiKrum(fraction_evaluate=0, num_malicious_nodes=1, num_nodes_to_select=3)
+
+
+def legacy_multikrum():
+    return legacy.Krum(num_malicious_clients=1, num_clients_to_keep=3)
+
+
+CLIPPED = {1: 1 / 6 / 10, 2: 2 / 6 / 20, 3: 3 / 6 / 30}
+
+
+@pytest.mark.parametrize(
+    ("build", "weights", "replayed"),
+    [
+        (multikrum, {2: 2 / 11, 4: 4 / 11, 5: 5 / 11}, 1),
+        (legacy_multikrum, {2: 2 / 11, 4: 4 / 11, 5: 5 / 11}, 1),
+        (lambda: modern.DifferentialPrivacyServerSideFixedClipping(multikrum(), 0.0, 1.0, 5), CLIPPED, 1),
+        (lambda: legacy.DifferentialPrivacyServerSideFixedClipping(legacy_multikrum(), 0.0, 1.0, 5), CLIPPED, 1),
+        (lambda: modern.DifferentialPrivacyServerSideAdaptiveClipping(multikrum(), 0.0, 5, 1.0), CLIPPED, 0),
+        (lambda: legacy.DifferentialPrivacyServerSideAdaptiveClipping(legacy_multikrum(), 0.0, 5, 1.0), CLIPPED, 0),
+        (lambda: legacy.DPFedAvgFixed(legacy.FedAvg(), 5, 1.0, 0), dict.fromkeys(MOVES, 0.2), 0),
+        (lambda: OwnRule(fraction_evaluate=0), {1: 1 / 3, 2: 2 / 3}, 0),
+        (Choosy, {4: 4 / 9, 5: 5 / 9}, 0),
+    ],
+)
+def test_log_names_whom_the_server_kept_and_at_what_weight(build, weights, replayed, tmp_path):
+    serve(build(), MOVES, tmp_path)
+    assert weights_in(tmp_path) == pytest.approx(weights)
+    np.testing.assert_allclose(*step_of(tmp_path), atol=1e-5)
+    assert (len(validate(tmp_path).residuals), info(tmp_path).updates) == (replayed, 5)
+
+
+@pytest.mark.parametrize(
+    ("build", "count"),
+    [
+        (lambda: legacy.Krum(num_malicious_clients=2), 1),
+        (lambda: SavingKrum(fraction_evaluate=0, num_malicious_nodes=2), 1),
+        (lambda: legacy.Bulyan(num_malicious_clients=1, to_keep=0), 5),
+        (lambda: modern.Bulyan(fraction_evaluate=0, num_malicious_nodes=1), 5),
+    ],
+)
+def test_outliers_that_a_robust_rule_drops_are_rejected(build, count, tmp_path):
+    serve(build(), SPREAD, tmp_path)
+    weights = weights_in(tmp_path)
+    assert (5 in weights, 6 in weights, list(weights.values())) == (True, False, [1 / count] * count)
+    assert validate(tmp_path).rounds == 1
+
+
+def test_fairness_weights_replay(tmp_path):
+    serve(modern.QFedAvg(0.5, q=2.0, fraction_evaluate=0), MOVES, tmp_path)
+    assert len(validate(tmp_path).residuals) == 1
+
+
+def test_median_of_clipped_replies_is_not_declared_a_median_of_the_stored_ones(tmp_path):
+    median = modern.FedMedian(fraction_evaluate=0)
+    serve(modern.DifferentialPrivacyServerSideFixedClipping(median, 0.0, 1.0, 5), MOVES, tmp_path)
+    assert len(validate(tmp_path).residuals) == 0
+
+
+def test_legacy_round_without_training_is_no_gap(tmp_path):
+    class Pausing(legacy.FedAvgM):
+        def configure_fit(self, server_round, parameters, client_manager):
+            return [] if server_round == 2 else super().configure_fit(server_round, parameters, client_manager)
+
+    start = ndarrays_to_parameters([np.zeros(2, np.float32)])
+    serve(Pausing(initial_parameters=start, server_momentum=0.5), MOVES, tmp_path, 3)
+    with RoundLog(tmp_path) as log:
+        assert (log.rounds[2].participants, [record.gap for record in log.rounds.values()]) == ((), [None] * 4)
+    assert [residual.round for residual in validate(tmp_path).residuals] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("is_start_whole", [True])
+def test_batch_norm_that_stays_with_the_clients(is_start_whole, tmp_path):
+    module = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    local = [name for name in module.state_dict() if name.startswith("1.")]
+    start = {name: values for name, values in module.state_dict().items() if is_start_whole or name not in local}
+    strategy = recorded(modern.FedAvg(fraction_evaluate=0), tmp_path, model=module, example=torch.eye(2))
+    strategy.start(MovingGrid(MOVES, local), ArrayRecord(start), num_rounds=2)
+    result = validate(tmp_path)
+    assert (len(result.residuals), result.has_architecture, info(tmp_path).updates) == (2, True, 10)
 
 
 def run_legacy(strategy, reply):

@@ -1,16 +1,41 @@
-"""The component under ScatterAndGather's events, with NVFlare's own aggregator."""
+"""The component under NVFlare's own workflows and aggregators, in one process."""
+
+import copy
+import threading
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
+import pytest
+from nvflare import FedJob
+from nvflare.apis.client import Client
 from nvflare.apis.dxo import DXO, DataKind, from_shareable
 from nvflare.apis.event_type import EventType
-from nvflare.apis.fl_constant import ReservedKey
-from nvflare.apis.fl_context import FLContext
+from nvflare.apis.fl_constant import FLContextKey, ReservedKey
+from nvflare.apis.fl_context import FLContext, FLContextManager
+from nvflare.apis.impl.wf_comm_server import WFCommServer
+from nvflare.apis.server_engine_spec import ServerEngineSpec
+from nvflare.apis.utils.event import fire_event_to_components
+from nvflare.app_common.abstract.learnable_persistor import LearnablePersistor
+from nvflare.app_common.abstract.model import make_model_learnable
 from nvflare.app_common.aggregators import InTimeAccumulateWeightedAggregator
-from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.app_constant import AlgorithmConstants, AppConstants
 from nvflare.app_common.app_event_type import AppEventType
+from nvflare.app_common.ccwf import SwarmServerController
+from nvflare.app_common.shareablegenerators import FullModelShareableGenerator
+from nvflare.app_common.workflows.cyclic import Cyclic
+from nvflare.app_common.workflows.cyclic_ctl import CyclicController
+from nvflare.app_common.workflows.fedavg import FedAvg
+from nvflare.app_common.workflows.model_controller import ModelController
+from nvflare.app_common.workflows.scaffold import Scaffold
+from nvflare.app_common.workflows.scatter_and_gather import ScatterAndGather
+from nvflare.app_common.workflows.scatter_and_gather_scaffold import ScatterAndGatherScaffold
+from nvflare.private.fed.server.server_json_config import WorkFlow
+from nvflare.private.fed.server.server_runner import ServerRunner, ServerRunnerConfig
 
+from flaudit.errors import UsageError
 from flaudit.inspection.validation import validate
-from flaudit.record.nvflare import RoundRecorder
+from flaudit.record.nvflare import RoundRecorder, recorded
 from flaudit.roundlog import RoundLog
 
 
@@ -52,3 +77,166 @@ def test_weighted_differences_replay_and_a_late_one_is_rejected(tmp_path):
             ("rejected", None),
             ("no-reply", None),
         ]
+
+
+START = {"body": np.ones(2, np.float32), "head": np.ones(1, np.float32)}
+MOVES = {"a": {"body": [4, 0], "head": [8]}, "b": {"body": [0, 4], "head": [-4]}}
+
+
+class Persistor(LearnablePersistor):
+    def load(self, fl_ctx):
+        return make_model_learnable(copy.deepcopy(START), {})
+
+    def save(self, learnable, fl_ctx):
+        self.saved = learnable["weights"]
+
+
+def site(steps=(1, 3), kind=DataKind.WEIGHT_DIFF, omitted=None):
+    """Return a function that answers a task as one of the two sites."""
+
+    def train(name, task):
+        sent = from_shareable(task)
+        model = sent.data[AppConstants.MODEL_WEIGHTS].data if sent.data_kind == DataKind.COLLECTION else sent.data
+        start = START | model if kind == DataKind.WEIGHTS else dict.fromkeys(START, 0)
+        values = {key: start[key] + np.float32(move) for key, move in MOVES[name].items() if (name, key) != omitted}
+        controls = {key: np.zeros_like(value) for key, value in START.items()}
+        meta = {"NUM_STEPS_CURRENT_ROUND": steps[name == "b"], AlgorithmConstants.SCAFFOLD_CTRL_DIFF: controls}
+        result = DXO(kind, values, meta)
+        if sent.data_kind == DataKind.COLLECTION:
+            parts = {AppConstants.MODEL_WEIGHTS: result, AlgorithmConstants.SCAFFOLD_CTRL_DIFF: DXO(kind, controls)}
+            result = DXO(DataKind.COLLECTION, parts)
+        return result.to_shareable()
+
+    return train
+
+
+def serve(workflow, path, train, **aggregator):
+    """Run a workflow under NVFlare's own runner, with function calls for a network. Return the saved model."""
+    parts = {
+        "persistor": Persistor(),
+        "aggregator": InTimeAccumulateWeightedAggregator(**aggregator),
+        "shareable_generator": FullModelShareableGenerator(),
+        "recorder": RoundRecorder(str(path)),
+        "workflow": workflow,
+    }
+    engine, clients = MagicMock(ServerEngineSpec), [Client(name, name) for name in MOVES]
+    engine.new_context = FLContextManager(engine, "server", "job").new_context
+    engine.fire_event = lambda event, context: fire_event_to_components(event, list(parts.values()), context)
+    engine.get_component, engine.get_clients = parts.get, lambda: clients
+    workflow.set_communicator(WFCommServer())
+    runner = ServerRunner(ServerRunnerConfig(60, 0, [WorkFlow("workflow", workflow)], {}, {}), "job", engine)
+    runner.status = "started"
+
+    def context_of(client):
+        context = engine.new_context()
+        context.set_peer_context(FLContextManager(None, client.name, "job").new_context())
+        return context
+
+    engine.fire_event(EventType.START_RUN, engine.new_context())
+    server = threading.Thread(target=runner._execute_run, daemon=True)
+    server.start()
+    while server.is_alive():
+        for client in clients:
+            name, task_id, task = runner.process_task_request(client, context_of(client))
+            if task_id:
+                result = train(client.name, task)
+                result.set_cookie_jar(task.get_cookie_jar())
+                runner.process_submission(client, name, task_id, result, context_of(client))
+        server.join(0.002)
+    engine.fire_event(EventType.END_RUN, engine.new_context())
+    return getattr(parts["persistor"], "saved", None)
+
+
+QUICK = {"num_rounds": 2, "task_check_period": 0.002}
+
+
+def gathering(kind=ScatterAndGather):
+    return kind(min_clients=2, wait_time_after_min_received=0, persistor_id="persistor", **QUICK)
+
+
+def check(path, saved, weights, updates=([4, 0, 8], [0, 4, -4]), replayed=2):
+    """Check the last of two rounds, and return the sites' claims."""
+    result = validate(path)
+    assert (len(result.residuals), result.rounds, result.sealed) == (replayed, 2, True)
+    with RoundLog(path) as log:
+        assert [record.gap for record in log.rounds.values()] == [None] * 3
+        np.testing.assert_allclose(log.model(2), np.concatenate(list((START | saved).values())))
+        entries = sorted(log.rounds[2].updates, key=lambda pair: pair[1].client)
+        assert [entry.weight or 0 for _, entry in entries] == pytest.approx(weights)
+        np.testing.assert_allclose([log.update(2, position) for position, _ in entries], updates, atol=1e-5)
+        return [entry.claimed_weight for _, entry in entries]
+
+
+@pytest.mark.parametrize(
+    ("build", "kind", "weights"),
+    [
+        (lambda: FedAvg(aggregation_weights={"a": 9}, **QUICK), DataKind.WEIGHTS, [0.75, 0.25]),
+        (lambda: Scaffold(**QUICK), DataKind.WEIGHTS, [0.25, 0.75]),
+        (lambda: Cyclic(**QUICK), DataKind.WEIGHTS, [1, 1]),
+        (lambda: CyclicController(memory_gc_rounds=0, **QUICK), DataKind.WEIGHTS, [1, 1]),
+        (lambda: CyclicController(memory_gc_rounds=0, persist_every_n_rounds=0, **QUICK), DataKind.WEIGHT_DIFF, [1, 1]),
+    ],
+)
+def test_workflow_is_recorded_with_the_weights_that_it_used(build, kind, weights, tmp_path):
+    assert check(tmp_path, serve(build(), tmp_path, site(kind=kind)), weights) == [1, 3]
+
+
+def test_scaffold_that_sends_collections(tmp_path):
+    kinds = dict.fromkeys([AppConstants.MODEL_WEIGHTS, AlgorithmConstants.SCAFFOLD_CTRL_DIFF], DataKind.WEIGHT_DIFF)
+    saved = serve(gathering(ScatterAndGatherScaffold), tmp_path, site(), expected_data_kind=kinds)
+    check(tmp_path, saved, [0.25, 0.75])
+
+
+@pytest.mark.parametrize(
+    ("build", "steps", "options", "weights"),
+    [
+        (gathering, (10, -100), {}, [-1 / 9, 10 / 9]),
+        (gathering, (10, 0), {}, [1, 0]),
+        (gathering, (1, 3), {"aggregation_weights": {"a": 3}}, [0.5, 0.5]),
+        (gathering, (1, 3), {"weigh_by_local_iter": False}, [0.25, 0.25]),
+        (lambda: FedAvg(**QUICK), (10, -100), {}, [10 / 11, 1 / 11]),
+    ],
+)
+def test_claim_is_kept_beside_the_weight_that_it_got(build, steps, options, weights, tmp_path):
+    assert check(tmp_path, serve(build(), tmp_path, site(steps), **options), weights) == list(steps)
+
+
+@pytest.mark.parametrize("kind", [DataKind.WEIGHTS, DataKind.WEIGHT_DIFF])
+def test_excluded_tensor_moves_nothing(kind, tmp_path):
+    saved = serve(FedAvg(exclude_vars="he.d", **QUICK), tmp_path, site(kind=kind))
+    check(tmp_path, saved, [0.25, 0.75], ([4, 0, 0], [0, 4, 0]))
+
+
+@pytest.mark.parametrize("kind", [DataKind.WEIGHTS, DataKind.WEIGHT_DIFF])
+def test_tensor_from_one_site_alone_is_wholly_its_doing(kind, tmp_path):
+    saved = serve(gathering(), tmp_path, site(kind=kind, omitted=("b", "head")), expected_data_kind=kind)
+    check(tmp_path, saved, [0.25, 0.75], ([4, 0, 32], [0, 4, 0]))
+
+
+def test_server_optimizer_that_announces_no_model(tmp_path):
+    class HalfStep(FedAvg):  # As NVFlare's FedOpt does.
+        def update_model(self, model, aggregate):
+            model.params = {name: model.params[name] + step / 2 for name, step in aggregate.params.items()}
+            return model
+
+    check(tmp_path, serve(HalfStep(**QUICK), tmp_path, site()), [0.25, 0.75], replayed=0)
+
+
+def test_workflow_that_cannot_be_recorded_says_so_before_it_trains(tmp_path, caplog):
+    job, swarm = FedJob(), SwarmServerController(num_rounds=1)
+    job.to_server(swarm)
+    with pytest.raises(UsageError, match="cannot record the workflow SwarmServerController"):
+        recorded(SimpleNamespace(_job=job), tmp_path)
+    context = FLContextManager(SimpleNamespace(get_component={"swarm": swarm}.get)).new_context()
+    context.set_prop(FLContextKey.WORKFLOW, "swarm")
+    RoundRecorder(str(tmp_path)).handle_event(EventType.START_WORKFLOW, context)
+    assert "cannot record the workflow SwarmServerController" in caplog.text
+
+
+def test_workflow_without_round_numbers_says_so(tmp_path, caplog):
+    class Unnumbered(ModelController):
+        def run(self):
+            self.send_model_and_wait(data=self.load_model())
+
+    serve(Unnumbered(task_check_period=0.002), tmp_path, site())
+    assert "give each round a new `current_round`" in caplog.text

@@ -76,24 +76,96 @@ def test_kill_keeps_every_committed_round_and_the_log_goes_on(flushes):
     result = subprocess.run([sys.executable, "-c", KILLED, str(flushes)], capture_output=True, text=True, check=False)
     assert result.returncode == -signal.SIGKILL, result.stderr
     ended = list(map(int, result.stdout.split()))
+    committed = max(len(list(Path("log").glob("rounds/*/round.json"))) - 1, 0)
     with Recorder("log") as recorder:
-        train(recorder, 1, np.full(4, 0.5))
+        train(recorder, 1, np.full(4, float(committed)))
     assert recorder.path.name == "log"
     assert replayed()[: len(ended)] == ended
     assert replayed()[-1] == info("log").last_round
 
 
-def test_restart_goes_on_counting_and_marks_a_model_that_changed():
+def test_restart_goes_on_counting_and_marks_a_return_to_an_earlier_model():
     with Recorder("log") as recorder:
         model = train(recorder, 2)
-    with Recorder("log") as recorder:
-        model = train(recorder, 1, model)
-    with Recorder("log") as recorder:
-        train(recorder, 1, model * 2)
+    for _ in range(2):
+        with Recorder("log") as recorder:
+            train(recorder, 1, model)
     assert replayed() == [1, 2, 3, 5]
     with RoundLog("log") as log:
         assert (log.rounds[4].participants, log.rounds[5].source) == (None, {"server_round": 1})
         assert "restarted" in log.rounds[4].gap
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("is_sealed", [True, False])
+@pytest.mark.parametrize("start", [1.0, 2.0], ids=["same start", "other start"])
+def test_fresh_run_gets_its_own_log_and_its_restart_finds_it(start, is_sealed):
+    with Recorder("log") as recorder:
+        train(recorder, 2)
+    if not is_sealed:
+        Path("log/seal.json").unlink()
+    before = contents("log")
+    with Recorder("log") as recorder:
+        model = train(recorder, 3, np.full(50, start, np.float32))
+    with Recorder("log") as recorder:
+        train(recorder, 1, model)
+    assert (contents("log"), recorder.path.name, replayed("log-2")) == (before, "log-2", [1, 2, 3, 4])
+
+
+def test_runs_that_share_a_recorder_do_not_share_a_log():
+    with Recorder("log") as recorder:
+        for rounds in (1, 2, 3):
+            train(recorder, rounds)
+    assert [replayed(path) for path in ("log", "log-2", "log-3")] == [[1], [1, 2], [1, 2, 3]]
+
+
+def test_both_replies_of_one_client_are_kept():
+    with Recorder("log") as recorder:
+        recorder.begin_round(np.zeros(2))
+        recorder.add_sampled(["caf\u00e9"])
+        recorder.add_update("caf\u00e9", np.array([4.0, 0]), 1, payload="delta")
+        recorder.add_update("cafe\u0301", np.array([0, 4.0]), 3)
+        recorder.end_round(np.array([1.0, 3]))
+    with RoundLog("log") as log:
+        found = [(entry.client, entry.weight, log.update(1, at).tolist()) for at, entry in log.rounds[1].updates]
+    assert (found, replayed()) == ([("caf\u00e9", 0.25, [4, 0]), ("caf\u00e9", 0.75, [0, 4])], [1])
+
+
+@pytest.mark.parametrize(
+    ("result", "stored", "gains"),
+    [
+        ({"head": [2.0]}, 4, None),
+        ({"head": [5.0]}, 16, {"head": 4}),
+        ({"head": [1.0]}, 0, {"head": 0}),
+        ({}, 0, {"head": 0}),
+    ],
+    ids=["as unchanged", "over its senders", "ignored", "dropped from the model"],
+)
+def test_tensor_that_one_client_omits_is_logged_as_the_server_took_it(result, stored, gains, caplog):
+    with Recorder("log") as recorder:
+        recorder.begin_round({"body": [1.0], "head": [1.0]})
+        recorder.add_update("a", {"body": [5.0], "head": [5.0]}, 1)
+        recorder.add_update("b", {"body": [9.0], "own": [7.0]}, 3)
+        recorder.end_round({"body": [8.0]} | result)
+    with RoundLog("log") as log:
+        assert [log.update(1, position).tolist() for position in (0, 1)] == [[4, stored], [8, 0]]
+        assert (log.rounds[1].source or {}).get("tensor_gains") == gains
+    assert (replayed(), caplog.text) == ([1], "")
+
+
+@pytest.mark.parametrize("result", [{"body": [1.0], "head": [1.0]}, {"body": [7.0], "head": [50.0]}])
+def test_updates_stay_as_sent_if_no_gain_explains_the_model(result, caplog):
+    with Recorder("log") as recorder:
+        recorder.begin_round({"body": [1.0], "head": [1.0]})
+        recorder.add_update("a", {"body": [5.0], "head": [5.0]})
+        recorder.add_update("b", {"body": [9.0]})
+        recorder.end_round(result)
+    with RoundLog("log") as log:
+        assert log.update(1, 0).tolist() == [4, 4]
+    assert "do not give the new global model" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -154,7 +226,10 @@ def test_model_that_cannot_be_stored_does_not_shift_later_rounds():
 def test_each_lost_round_is_a_gap_that_lists_its_clients():
     with Recorder("log") as recorder:
         train(recorder, 1)
-        train(recorder, 3, np.ones(3))
+        for number in (2, 3, 4):
+            recorder.begin_round(np.ones(3), number)
+            recorder.add_sampled(CLAIMS)
+            recorder.end_round(np.ones(3))
     assert info("log").cautions[0].startswith("round 2: a round's start was not recorded")
     with RoundLog("log") as log:
         assert all(log.rounds[number].gap and len(log.rounds[number].participants) == 2 for number in (2, 3, 4))

@@ -27,7 +27,7 @@ def serve(address, start, rounds):
         on_fit_config_fn=lambda number: {"round": number},
         initial_parameters=flwr.common.ndarrays_to_parameters(list(np.load(start).values())),
     )
-    strategy = recorded(strategy, "log", model=task.build(), example=np.zeros((1, 64), np.float32))
+    strategy = recorded(strategy, "log", model=task.build(), example=np.load("input.npy"))
     flwr.server.start_server(server_address=address, config=flwr.server.ServerConfig(int(rounds)), strategy=strategy)
 
 
