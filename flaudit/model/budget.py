@@ -6,11 +6,16 @@ from typing import Any, Final
 import torch
 
 from flaudit.errors import RuleError
-from flaudit.model.costs import cost_of
+from flaudit.model.costs import cost_of, is_elementwise
 
 MAX_GRAPH_VALUES: Final = 2**30
 MAX_GRAPH_PRODUCTS: Final = 2**38
 MAX_AXES: Final = 32
+_TYPES: dict[str, type] = {"ScalarType": torch.dtype, "str": str, "int": int, "SymInt": int}
+
+
+class UnfitCallError(Exception):
+    """A call's arguments do not fit its operator or each other, or would hide its cost."""
 
 
 class Budget:
@@ -32,10 +37,13 @@ class Budget:
 
         Raises:
             RuleError: It would take the run past a limit.
-            TypeError: It has an argument that would hide its cost.
+            UnfitCallError: Its cost cannot be told from its arguments.
         """
         name, arguments = operator._schema.name.removeprefix("aten::"), _by_name(operator._schema, args, kwargs)
-        cost = cost_of(name, arguments)
+        try:
+            cost = cost_of(name, arguments)
+        except (ValueError, IndexError, ArithmeticError) as error:  # Of axes and sizes; the types are sound.
+            raise UnfitCallError(error) from error
         self.values += cost.values
         self.products += cost.products
         for taken, limit, unit in (
@@ -44,29 +52,34 @@ class Budget:
         ):
             if taken > limit * self._inputs:
                 raise RuleError("RL-019", f"graph node {node!r} passes the limit of {limit:,} {unit} for each input")
-        if name == "index" and any(one is not None and one.element_size() == 1 for one in arguments["indices"]):
+        if name == "index" and any(index is not None and index.element_size() == 1 for index in arguments["indices"]):
             self.follows_shapes = False  # A mask picks as many values as it has marks.
 
 
 def _by_name(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    given = dict(zip((one.name for one in schema.arguments), args, strict=False)) | dict(kwargs)
-    arguments = {}
+    given = dict(zip((declared.name for declared in schema.arguments), args, strict=False)) | dict(kwargs)
+    arguments, takes_numbers = {}, is_elementwise(schema.name.removeprefix("aten::"))
     for declared in schema.arguments:
-        value = arguments[declared.name] = given.get(declared.name, declared.default_value)
-        if not _is_plain(declared.name, str(declared.real_type), value):
-            raise TypeError(f"its argument {declared.name!r} is not allowed")
+        name, kind = declared.name, str(declared.real_type)
+        value = arguments[name] = given.get(name, declared.default_value)
+        if name in ("device", "layout", "memory_format", "pin_memory"):
+            is_allowed = not value
+        else:
+            is_long = isinstance(value, list | tuple) and len(value) > 2 * MAX_AXES
+            is_allowed = _is_of(kind, value) or (takes_numbers and kind == "Tensor" and _is_of("number", value))
+            is_allowed &= not is_long or "Tensor" in kind or name == "split_sizes"
+        if not is_allowed:
+            raise UnfitCallError(f"its argument {name!r} is not allowed")
     return arguments
 
 
-def _is_plain(name: str, kind: str, value: Any) -> bool:
-    """Torch would also take a tensor for a size, a number for a type, and any device."""
-    if name in ("device", "layout", "memory_format", "pin_memory"):
-        return not value
-    if "ScalarType" in kind:
-        return value is None or isinstance(value, torch.dtype)
-    items = value if isinstance(value, list | tuple) else [value]
-    tensors = [one for one in items if isinstance(one, torch.Tensor)]
-    if "Tensor" in kind:
-        is_several = kind.startswith("List")
-        return is_several == isinstance(value, list | tuple) and all(one.ndim <= MAX_AXES for one in tensors)
-    return not tensors and (len(items) <= 2 * MAX_AXES or name == "split_sizes")
+def _is_of(kind: str, value: Any) -> bool:
+    """Return whether a value has a type of a signature. Torch would take a tensor for a size, a number for a type."""
+    outer, _, inner = kind.removesuffix("]").partition("[")
+    if outer == "Optional":
+        return value is None or _is_of(inner, value)
+    if outer == "List":
+        return isinstance(value, list | tuple) and all(_is_of(inner, item) for item in value)
+    if kind == "Tensor":
+        return isinstance(value, torch.Tensor) and value.ndim <= MAX_AXES
+    return isinstance(value, _TYPES.get(kind, (int, float)))

@@ -34,6 +34,11 @@ def cost_of(name: str, arguments: Mapping[str, Any]) -> Cost:
     return rule(**arguments)
 
 
+def is_elementwise(name: str) -> bool:
+    """Return whether an operator's cost is that of its operands broadcast together, which may then be numbers."""
+    return name not in _RULES
+
+
 def _extent(*shapes: Iterable[int]) -> int:
     # An empty axis counts as 1, because a sum over it is not empty.
     return math.prod(max(1, length) for shape in shapes for length in shape)
@@ -44,12 +49,11 @@ def _broadcast(shapes: Iterable[Sequence[int]]) -> int:
 
 
 def _shapes(arguments: Iterable[Any]) -> list[Sequence[int]]:
-    return [one.shape for one in arguments if isinstance(one, Tensor)]
+    return [argument.shape for argument in arguments if isinstance(argument, Tensor)]
 
 
-def _per_axis(given: int | Sequence[int], axes: int) -> list[int]:
-    lengths = [given] if isinstance(given, int) else list(given)
-    return lengths * axes if len(lengths) == 1 else lengths
+def _per_axis(given: Sequence[int], axes: int) -> list[int]:
+    return list(given) * (axes if len(given) == 1 else 1)
 
 
 def _elementwise(**arguments: Any) -> Cost:
@@ -65,7 +69,7 @@ def _filled(size: Sequence[int], **_: Any) -> Cost:
 
 
 def _arange(end: float, start: float = 0, step: float = 1, **_: Any) -> Cost:
-    if not all(abs(one) < 2**53 for one in (start, end, step)):
+    if not all(abs(number) < 2**53 for number in (start, end, step)):
         raise ValueError("its bounds and step must be below 2**53")
     # For an integer type, torch drops the step's fraction, which at most doubles the length.
     return Cost(2 * math.ceil(abs((end - start) / step)) + 2)
@@ -142,7 +146,7 @@ def _einsum(equation: str, tensors: Sequence[Tensor], **_: Any) -> Cost:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, **_: Any) -> Cost:
-    if key.shape[:-1] != value.shape[:-1] or not all(one.numel() for one in (query, key, value)):
+    if key.shape[:-1] != value.shape[:-1] or not all(operand.numel() for operand in (query, key, value)):
         raise ValueError("it needs queries, and one value for each key")  # Torch would divide by zero heads.
     rows = _broadcast(shape[:-2] for shape in _shapes([query, key, value, attn_mask]))
     queries, keys = max(1, query.shape[-2]), max(1, key.shape[-2])
@@ -170,8 +174,29 @@ def _convolution(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilat
     return Cost(places * _extent(weight.shape[:1]), places * _extent(weight.shape), max(padded, windows))
 
 
+def _transposed_convolution(
+    input: Tensor, weight: Tensor, stride: Any, output_padding: Any, groups: int, dilation: Any, **_: Any
+) -> Cost:
+    kernel = weight.shape[2:]
+    batch, lengths = input.shape[: -len(kernel) - 1], input.shape[-len(kernel) :]
+    options = (_per_axis(option, len(kernel)) for option in (stride, dilation, output_padding))
+    axes = zip(lengths, kernel, *options, strict=True)
+    reached = _extent(length * step + size * spacing + extra for length, size, step, spacing, extra in axes)
+    windows = _extent(batch, lengths, weight.shape[1:], [groups])
+    return Cost(reached * _extent(batch, weight.shape[1:2], [groups]), _extent(input.shape, weight.shape[1:]), windows)
+
+
+def _upsampling(input: Tensor, output_size: Any, scale_factors: Any, **_: Any) -> Cost:
+    lengths = input.shape[2:]
+    made = output_size or [
+        math.ceil(length * scale) for length, scale in zip(lengths, scale_factors or (), strict=True)
+    ]
+    # Each axis has a table of up to four positions and weights for each place.
+    return Cost(_extent(input.shape[:2], made), 16 * _extent(input.shape[:2], made), 12 * sum(map(abs, made)))
+
+
 def _pooling(axes: int) -> Callable[..., Cost]:
-    def rule(self: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1, **_: Any) -> Cost:
+    def rule(self: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any = (1,), **_: Any) -> Cost:
         kernel = _per_axis(kernel_size, axes)
         # A window could then meet only padding, and torch would write its gradient outside the array.
         sides = zip(self.shape[-axes:], _per_axis(padding, axes), _per_axis(dilation, axes), strict=True)
@@ -214,8 +239,12 @@ def _recurrent(gates: int) -> Callable[..., Cost]:
 
 
 _RULES: dict[str, Callable[..., Cost]] = {
-    **dict.fromkeys(["batch_norm", "prelu", "type_as", "view_as", "gather"], _like_largest),
-    **dict.fromkeys(["full", "ones", "zeros", "new_ones", "new_zeros"], _filled),
+    **dict.fromkeys(["batch_norm", "instance_norm", "prelu", "type_as", "view_as", "gather"], _like_largest),
+    **dict.fromkeys(["reshape_as", "select_scatter", "slice_scatter"], _like_largest),
+    **dict.fromkeys(["conv_transpose1d", "conv_transpose2d", "conv_transpose3d"], _transposed_convolution),
+    **{f"upsample_{kind}": _upsampling for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")},
+    **{f"{kind}{axes}d": _upsampling for kind in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)},
+    **dict.fromkeys(["full", "ones", "zeros", "new_full", "new_ones", "new_zeros"], _filled),
     **dict.fromkeys(["cat", "stack"], _joined),
     **dict.fromkeys(["chunk", "split", "split_with_sizes", "unbind"], _pieces),
     **dict.fromkeys(["addmm", "baddbmm", "bmm", "matmul", "mm"], _product),
@@ -229,10 +258,14 @@ _RULES: dict[str, Callable[..., Cost]] = {
     "expand": lambda self, size, **_: Cost(_broadcast([self.shape, size])),
     "group_norm": lambda input, num_groups, **_: Cost(_extent(input.shape) + _extent(input.shape[:1], [num_groups])),
     "index": _index,
+    "index_put": lambda self, indices, **_: Cost(_extent(self.shape) + _index(self, indices).values),
     "index_select": _index_select,
     "linear": _linear,
     "pad": _pad,
     "repeat": lambda self, repeats: Cost(_extent(self.shape, repeats)),
-    "roll": lambda self, shifts, **_: Cost(_extent(self.shape, [len(_per_axis(shifts, 1))])),
+    "repeat_interleave": lambda self, repeats, **_: Cost(_extent(self.shape, [repeats])),
+    "roll": lambda self, shifts, **_: Cost(_extent(self.shape, [len(shifts)])),
     "scaled_dot_product_attention": _attention,
+    "tile": lambda self, dims: Cost(_extent(self.shape, dims)),
+    "unfold": lambda self, size, step, **_: Cost(_extent(self.shape, [size // step + 1]) + size),
 }

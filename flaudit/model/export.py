@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,14 +11,25 @@ import numpy as np
 import torch
 from pydantic import JsonValue
 from torch import fx, nn
+from torch.export.graph_signature import OutputKind
 
 from flaudit.errors import InsufficientEvidenceError
+from flaudit.model.logits import logits_among
 from flaudit.model.tensors import for_analysis, to_numpy
 from flaudit.roundlog.arrays import AnyArray, describe
 from flaudit.roundlog.graph import INPUT, OPERATORS
 from flaudit.roundlog.schema import Graph, Node, Tensor
 
-_IDENTITIES = {"aten.dropout.default", "aten.feature_dropout.default", "aten.alpha_dropout.default"}
+_ATEN = torch.ops.aten
+_DROPOUTS = {f"aten.{kind}dropout.default" for kind in ("", "feature_", "alpha_", "feature_alpha_")}
+_SYNONYMS = {
+    "aten._to_copy.default": "aten.to.dtype_layout",
+    "aten._unsafe_view.default": "aten.reshape.default",
+    "aten.fill.Scalar": "aten.full_like.default",
+    "aten.lift_fresh_copy.default": "aten.alias.default",
+    "aten.view.default": "aten.reshape.default",  # A view needs a memory layout, which the graph does not keep.
+    "aten.zero.default": "aten.zeros_like.default",
+}
 _PLACEMENT_ARGUMENTS = {"device", "layout", "memory_format", "pin_memory"}  # They never change a value.
 
 
@@ -56,8 +66,8 @@ def manifest_of(module: nn.Module) -> list[Tensor]:
 def copy_of(module: nn.Module) -> nn.Module:
     """Return a copy on the CPU."""
     # weight_norm and pruning keep a computed weight on the layer, which deepcopy refuses.
-    kept = (one for layer in module.modules() for one in vars(layer).values() if isinstance(one, torch.Tensor))
-    return copy.deepcopy(module, {id(one): one.detach().clone() for one in kept if not one.is_leaf}).cpu()
+    kept = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, torch.Tensor))
+    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}).cpu()
 
 
 def analysis_copy(module: nn.Module) -> nn.Module:
@@ -87,16 +97,7 @@ def export_graph(module: nn.Module, example: AnyArray) -> tuple[Graph, list[AnyA
     Raises:
         UnsupportedModelError: The module cannot be traced, or uses an operator outside the allow-list.
     """
-    batch = for_analysis(np.stack([example[0]] * 2))  # A batch of 1 would be fixed into the graph.
-    logging.getLogger("torch.export").setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Of torch's own recurrent layers.
-            program = torch.export.export(module, (batch,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-    except Exception as error:  # Tracing runs the module's own code, which may raise anything.
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        raise UnsupportedModelError(f"torch could not trace it: {cause}") from error
-    program.graph.eliminate_dead_code()
-
+    program = _traced(module, for_analysis(np.stack([example[0]] * 2)))  # A batch of 1 would be fixed into the graph.
     state_names = set(module.state_dict())
     constants: list[AnyArray] = []
     known: dict[str, JsonValue] = {}
@@ -107,36 +108,73 @@ def export_graph(module: nn.Module, example: AnyArray) -> tuple[Graph, list[AnyA
             known[spec.arg.name] = {"tensor": spec.target}
         else:
             known[spec.arg.name] = {"constant": len(constants)}
-            constants.append(to_numpy(program.constants[spec.target]))
-    nodes = [node for call in program.graph.nodes if (node := _translate(call, known)) is not None]
-    outputs = _encode(program.graph.output_node().args[0], known)
-    match outputs:
-        case [{"node": str(output)}]:
+            constants.append(to_numpy(program.constants[spec.target]).copy())
+    outputs: Any = program.graph.output_node().args[0]
+    results = zip(program.graph_signature.output_specs, outputs, strict=True)
+    (result,) = (node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT)
+    needed = {result}
+    for call in reversed(program.graph.nodes):
+        needed.update(call.all_input_nodes if call in needed else ())
+    calls = [call for call in program.graph.nodes if call in needed and call.op == "call_function"]
+    nodes = [node for call in calls if (node := _translate(call, known)) is not None]
+    match known[result.name]:
+        case {"node": str(output)}:
             return Graph(nodes=nodes, output=output, constants=list(map(describe, constants))), constants
-    raise UnsupportedModelError("it must return one tensor of logits")
+    raise UnsupportedModelError("its output does not depend on its input")
+
+
+def _traced(module: nn.Module, batch: torch.Tensor) -> torch.export.ExportedProgram:
+    """Return the module's logits as a program that changes nothing in place."""
+    logging.getLogger("torch.export").setLevel(logging.ERROR)
+    picking = module.register_forward_hook(lambda _module, _inputs, output: logits_among(output))
+    try:
+        with picking, warnings.catch_warnings(action="ignore"):  # Of torch's own recurrent layers.
+            program = torch.export.export(module, (batch,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+            if all(map(_is_pure, program.graph.nodes)):  # The second pass takes as long as the first.
+                return program
+            # Torch rewrites each change, and every view that sees it. Its own result for these has no derivative.
+            return program.run_decompositions(dict.fromkeys([_ATEN.copy.default, _ATEN.fill.Tensor], _overwritten))
+    except MemoryError:
+        raise
+    except Exception as error:  # Tracing runs the module's own code, which may raise anything.
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise UnsupportedModelError(f"torch could not trace it: {cause}") from error
+
+
+def _is_pure(call: fx.Node) -> bool:
+    """Return whether a call changes nothing, and is not a block such as `torch.no_grad`, which may."""
+    return call.op != "get_attr" and not (hasattr(call.target, "_schema") and call.target._schema.is_mutable)
+
+
+def _overwritten(target: torch.Tensor, source: torch.Tensor, *_: object) -> torch.Tensor:
+    return source.to(target.dtype).expand_as(target).clone()
 
 
 def _translate(call: fx.Node, known: dict[str, JsonValue]) -> Node | None:
-    if call.op != "call_function":
+    is_aten = hasattr(call.target, "_schema")
+    op, args = str(call.target) if is_aten else f"python.{getattr(call.target, '__name__', call.target)}", call.args
+    is_normalised = op == "python.getitem" and "_native_batch_norm_legit" in str(getattr(args[0], "target", ""))
+    if (op in _DROPOUTS and not args[2]) or is_normalised:
+        known[call.name] = _encode(args[0], known)
         return None
-    is_aten = isinstance(call.target, torch._ops.OpOverload)
-    op = str(call.target) if is_aten else f"python.{getattr(call.target, '__name__', call.target)}"
-    op = re.sub(r"(?<!_)_\.", ".", op)  # Later nodes use an in-place call's result, so a pure call serves.
-    if op.startswith("aten._assert"):
-        return None
-    if op in _IDENTITIES and not call.args[2]:
-        known[call.name] = _encode(call.args[0], known)
-        return None
-    if op == "aten.to.device":
-        op, call.args = "aten.to.dtype", (call.args[0], call.args[2])
+    match op:
+        case "aten.to.device":
+            op, args = "aten.to.dtype", (args[0], args[2])
+        case "aten._native_batch_norm_legit_no_training.default":
+            op, args = "aten.batch_norm.default", (*args[:5], False, *args[5:], False)
+        case "aten._native_batch_norm_legit.no_stats":
+            op, args = "aten.batch_norm.default", (*args[:3], None, None, *args[3:], False)
+        case "aten.instance_norm.default" if not args[5]:  # It would write its running statistics back.
+            op = "aten.batch_norm.default"
+    op = _SYNONYMS.get(op, op)
     if op not in OPERATORS:
         raise UnsupportedModelError(f"operator {op!r} is not on the allow-list")
     known[call.name] = {"node": call.name}
     return Node(
         name=call.name,
         op=op,
-        args=[_encode(argument, known) for argument in call.args],
-        kwargs={key: _encode(one, known) for key, one in call.kwargs.items() if key not in _PLACEMENT_ARGUMENTS},
+        args=[_encode(argument, known) for argument in args],
+        kwargs={key: _encode(value, known) for key, value in call.kwargs.items() if key not in _PLACEMENT_ARGUMENTS},
     )
 
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from pydantic import JsonValue
 
-from flaudit.errors import RuleError
-from flaudit.model.budget import Budget
-from flaudit.model.shortcuts import shortened
+from flaudit.errors import FlauditError, RuleError
+from flaudit.model.budget import Budget, UnfitCallError
 from flaudit.model.tensors import for_analysis
 from flaudit.roundlog.arrays import FLOAT_TYPES, AnyArray
 from flaudit.roundlog.graph import INPUT, PYTHON_OPERATORS, references
-from flaudit.roundlog.schema import Graph
+from flaudit.roundlog.schema import Graph, Node
 
 Tensors = Mapping[str, torch.Tensor]
 _MAKERS = ("aten.arange.", "aten.full.", "aten.ones.", "aten.zeros.")  # They have no tensor whose device to take.
+_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc")  # On a CPU, torch has no type for it.
 _Reader = Callable[[Mapping[str, Any]], Any]
 """Gives an argument's value, from the results, tensors and constants of one run."""
 
@@ -25,15 +25,15 @@ class GraphFunction:
     """A checked graph as a differentiable function of the model's tensors and a batch of inputs."""
 
     def __init__(self, graph: Graph, constants: Sequence[AnyArray], device: torch.device | str = "cpu") -> None:
-        self._graph, self._device = graph, device
+        self._graph, self._device = graph, torch.device(device)
         self._constants = [for_analysis(values).to(device) for values in constants]
         self._affordable: set[torch.Size] = set()
-        self._functions = [(one := _function(node.op), shortened(node.op, one)) for node in graph.nodes]
-        self._arguments = [(_reader(list(node.args)), _keyword_reader(node.kwargs)) for node in graph.nodes]
-        last_use = {one["node"]: at for at, node in enumerate(graph.nodes) for one in references(node) if "node" in one}
+        self._functions = [_function(node.op) for node in graph.nodes]
+        self._arguments = [_readers(*call) for call in zip(graph.nodes, self._functions, strict=True)]
+        last_use = {used.get("node"): at for at, node in enumerate(graph.nodes) for used in references(node)}
         self._finished: list[list[JsonValue]] = [[] for _ in graph.nodes]
         for name, position in last_use.items():
-            if name != graph.output:
+            if name not in (None, graph.output):
                 self._finished[position].append(name)
 
     def __call__(self, tensors: Tensors, inputs: torch.Tensor) -> torch.Tensor:
@@ -51,25 +51,39 @@ class GraphFunction:
         results: dict[Any, Any] = {INPUT: inputs}
         scopes = {"node": results, "tensor": tensors, "constant": self._constants}
         steps = zip(self._graph.nodes, self._functions, self._arguments, self._finished, strict=True)
-        for node, (function, call), (read_args, read_kwargs), finished in steps:
-            args, kwargs = read_args(scopes), read_kwargs(scopes)
-            try:
-                if budget and node.op not in PYTHON_OPERATORS:
+        for node, function, (positional, named), finished in steps:
+            args, kwargs = [read(scopes) for read in positional], {key: read(scopes) for key, read in named.items()}
+            if budget and node.op not in PYTHON_OPERATORS:
+                try:
                     budget.charge(node.name, function, args, kwargs)
-                if node.op.startswith(_MAKERS):  # After the budget, which refuses a device that a graph names.
-                    kwargs["device"] = self._device
-                results[node.name] = call(*args, **kwargs)
-            except (RuntimeError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
-                cause = str(error).partition("\n")[0]
-                if "can't allocate memory" in cause:  # The machine's fault, not the log's.
-                    raise MemoryError from error
-                raise RuleError("RL-018", f"graph node {node.name!r} ({node.op}) failed: {cause}") from error
+                except UnfitCallError as error:
+                    raise _failure(node, error) from error
+            if node.op.startswith(_MAKERS):  # After the budget, which refuses a device that a graph names.
+                kwargs["device"] = self._device
+            try:
+                results[node.name] = function(*args, **kwargs)
+            except (RuntimeError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+                raise self._blame(node, error) from error
             for name in finished:
                 del results[name]
         output = results[self._graph.output]
         if not isinstance(output, torch.Tensor):
             raise RuleError("RL-018", "the graph's output is not a tensor")
         return output
+
+    def _blame(self, node: Node, error: Exception) -> Exception:
+        """Tell the machine's failures from a call that its operator refuses."""
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, torch.OutOfMemoryError) or any(sign in cause for sign in _OUT_OF_MEMORY):
+            return MemoryError(cause)
+        if isinstance(error, torch.AcceleratorError) or self._device.type != "cpu":
+            return FlauditError(f"{node.op} failed on the device {self._device}: {cause}; try --device cpu")
+        return _failure(node, error)
+
+
+def _failure(node: Node, error: Exception) -> RuleError:
+    cause = str(error).partition("\n")[0]
+    return RuleError("RL-018", f"graph node {node.name!r} ({node.op}) failed: {cause}")
 
 
 def _function(op: str) -> Callable[..., Any]:
@@ -89,9 +103,18 @@ def _function(op: str) -> Callable[..., Any]:
     return on_sizes
 
 
-def _keyword_reader(arguments: Mapping[str, Any]) -> _Reader:
-    readers = {key: _reader(argument) for key, argument in arguments.items()}
-    return lambda scopes: {key: read(scopes) for key, read in readers.items()}
+def _readers(node: Node, function: Any) -> tuple[list[_Reader], dict[str, _Reader]]:
+    """Return how to read a node's arguments. One integer stands for a list of fixed size, as in ATen's signatures."""
+    declared = () if node.op in PYTHON_OPERATORS else function._schema.arguments
+    sizes = {key: argument.N for at, argument in enumerate(declared) for key in (at, argument.name) if argument.N}
+
+    def reader(key: int | str, argument: Any) -> _Reader:
+        read = _reader(argument)
+        if key not in sizes or isinstance(argument, list):
+            return read
+        return lambda scopes: [value] * sizes[key] if type(value := read(scopes)) is int else value
+
+    return [reader(*item) for item in enumerate(node.args)], {key: reader(key, node.kwargs[key]) for key in node.kwargs}
 
 
 def _reader(argument: Any) -> _Reader:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from flaudit.aggregation import Vector
-from flaudit.errors import InsufficientEvidenceError, RuleError
+from flaudit.errors import FlauditError, InsufficientEvidenceError, InvalidInputError, RuleError
 from flaudit.model.devices import device_named
 from flaudit.model.factory import build_module
 from flaudit.model.fitting import module_function
@@ -18,6 +18,7 @@ from flaudit.model.tensors import for_analysis
 from flaudit.model.workers import keep_freed_memory
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.arrays import AnyArray, numpy_type
+from flaudit.roundlog.graph import RECURRENT_OPERATORS
 from flaudit.roundlog.schema import NO_GRAPH
 
 _BATCH = 256
@@ -51,13 +52,19 @@ class Network:
         self.layout, self.factory, self.device = log.layout, factory, device_named(device)
         keep_freed_memory()
         if factory is not None:
-            self._function = module_function(build_module(factory), factory, log, self.device)
+            module = build_module(factory)
+            self._function = module_function(module, factory, log, self.device)
+            is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in module.modules())
         elif log.run.graph is not None:
             self._function = GraphFunction(log.run.graph, log.constants(), self.device)
+            is_recurrent = any(node.op in RECURRENT_OPERATORS for node in log.run.graph.nodes)
         else:
             cause = f" ({log.run.source[NO_GRAPH]})" if NO_GRAPH in log.run.source else ""
             raise InsufficientEvidenceError(f"{log.path} holds no architecture{cause}; pass --model module:factory")
+        if is_recurrent and self.device.type != "cpu":
+            torch.backends.cudnn.enabled = False  # Its recurrent layers have no gradient in evaluation mode.
         self.source: Source | None = None
+        self._proven_input: torch.Tensor | None = None
         self._frozen = {name: for_analysis(values).to(self.device) for name, values in log.frozen().items()}
         self._check_reference(log)
         self._use_counters(log.state(log.checkpoints[-1]).counters)
@@ -98,7 +105,27 @@ class Network:
         return torch.cat([torch.zeros_like(output), output], dim=1) if output.shape[1] == 1 else output
 
     def _forward(self, named: Tensors, inputs: torch.Tensor) -> torch.Tensor:
-        return self._function(named, inputs.to(self.device))
+        if self.factory is not None:  # A module's own code may change what it is given in place.
+            named = {name: tensor if name in self._frozen else tensor.clone() for name, tensor in named.items()}
+            inputs = inputs.clone()
+        try:
+            return self._function(named, inputs.to(self.device))
+        except RuleError as error:
+            if self._proven_input is None:
+                raise
+            raise self._blame(error, inputs, self._proven_input) from error
+
+    def _blame(self, error: RuleError, inputs: torch.Tensor, proven: torch.Tensor) -> FlauditError:
+        """Explain a graph's failure. It is the log's fault only if a batch of reference inputs fails too."""
+        with torch.no_grad():
+            batch = proven.expand(max(1, len(inputs)), *proven.shape[1:]).contiguous()
+            self._function(self._named(torch.ones(self.layout.size)), batch.to(self.device))
+        given, taken = (f"{str(each.dtype).removeprefix('torch.')} {list(each.shape[1:])}" for each in (inputs, proven))
+        if given != taken:
+            return InvalidInputError(f"the model takes inputs of {taken}, not {given}")
+        if isinstance(error.__cause__, IndexError):
+            return InvalidInputError(f"the model has no entry for a value of this input: {error.message}")
+        return FlauditError(f"torch failed on a graph that runs on the log's reference input: {error.message}")
 
     def _rows(self, named: Tensors, inputs: torch.Tensor) -> torch.Tensor:
         output = self._forward(named, inputs)
@@ -115,7 +142,7 @@ class Network:
         """Yield the run itself, which settles it for most models, then runs with random weights and noisy inputs."""
         yield partial(self._rows, named, inputs)
         generator = torch.Generator().manual_seed(0)
-        varied = [one.name for one in self.layout.tensors if one.role in ("parameter", "frozen")]
+        varied = [tensor.name for tensor in self.layout.tensors if tensor.role in ("parameter", "frozen")]
         for scale in _TRIAL_SCALES:
             drawn = {name: _random_like(named[name], scale, generator) for name in varied}
             noise = torch.randn(inputs.shape, generator=generator) if inputs.is_floating_point() else 0
@@ -132,16 +159,14 @@ class Network:
     def _use_counters(self, counters: AnyArray) -> None:
         spans, tensors = self.layout.spans, self.layout.tensors
         stored = [tensor for tensor in tensors if tensor.name in spans]
-        self._moving = [one for role in ("parameter", "buffer") for one in stored if one.role == role]
+        self._moving = [tensor for role in ("parameter", "buffer") for tensor in stored if tensor.role == role]
         self._sizes = [tensor.size for tensor in self._moving]
         self._ties = {tensor.name: tensor.tied_to for tensor in tensors if tensor.tied_to is not None}
-        self._fixed = self._frozen | {
-            one.name: for_analysis(np.array(counters[spans[one.name]], numpy_type(one.dtype)).reshape(one.shape)).to(
-                self.device
-            )
-            for one in stored
-            if one.role == "counter"
-        }
+        self._fixed = dict(self._frozen)
+        for tensor in stored:
+            if tensor.role == "counter":
+                values = np.array(counters[spans[tensor.name]], numpy_type(tensor.dtype)).reshape(tensor.shape)
+                self._fixed[tensor.name] = for_analysis(values).to(self.device)
 
     def _check_reference(self, log: RoundLog) -> None:
         if log.run.reference is None:
@@ -153,6 +178,7 @@ class Network:
             found = self._forward(self._named(for_analysis(first.values)), inputs)
         if not agrees(found.cpu(), expected, max(1e-3, 8 * self.layout.precision)):
             raise RuleError("RL-018", "the architecture does not give the log's reference output")
+        self._proven_input = inputs
 
 
 def _random_like(tensor: torch.Tensor, scale: float, generator: torch.Generator) -> torch.Tensor:

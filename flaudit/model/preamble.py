@@ -21,6 +21,8 @@ from flaudit.roundlog.arrays import AnyArray, describe
 from flaudit.roundlog.schema import FORMAT, VERSION, Preprocessing, Reference, Run, Tensor
 from flaudit.roundlog.writer import Preamble
 
+_TRIAL_BATCH = 3  # Neither the reference's size, nor the size at which the graph is traced.
+
 
 def preamble_of(
     module: nn.Module,
@@ -57,26 +59,24 @@ def preamble_of(
     tables = [layer for layer in evaluated.modules() if isinstance(layer, nn.Embedding)]
     is_pixels = example.dtype == np.uint8 and (example.ndim > 2 or not tables)
     is_tokens = example.dtype.kind in "iu" and not is_pixels
-    probe = _made_up_input(example, is_tokens=is_tokens)
+    probe = _made_up_input(example, 1, is_tokens=is_tokens)
     try:
         output, words = _run(evaluated, for_analysis(probe), tables)
     except Exception as error:  # The module's own code may raise anything.
         raise InvalidInputError(
             f"the model fails on the example, a batch of shape {list(example.shape)}: {error}"
         ) from error
-    if class_names and len(class_names) != max(2, output.numel()):
-        raise InvalidInputError(f"there are {len(class_names)} class names for {max(2, output.numel())} classes")
+    classes = max(2, output.shape[1] if output.ndim > 2 else output.numel())  # A map has its classes first.
+    if class_names and len(class_names) != classes:
+        raise InvalidInputError(f"there are {len(class_names)} class names for {classes} classes")
     arrays |= {names.REFERENCE_INPUT: probe, names.REFERENCE_OUTPUT: to_numpy(output)}
     graph = None
     if with_graph:
         graph, constants = export_graph(evaluated, probe)
         arrays |= {names.constant(at): values for at, values in enumerate(constants)}
-        try:
-            traced = GraphFunction(graph, constants)(evaluated.state_dict(), for_analysis(probe))
-        except RuleError as error:
-            raise UnsupportedModelError(error.message) from error
-        if not agrees(traced, output):
-            raise UnsupportedModelError("its traced graph gives other outputs than the module")
+        batches = [probe, _made_up_input(example, _TRIAL_BATCH, is_tokens=is_tokens)]
+        batches += [4 * batches[1] - 2] if is_pixels else [example[:_TRIAL_BATCH].astype(probe.dtype)]
+        _prove(GraphFunction(graph, constants), evaluated, tensors, batches)
     run = Run(
         format=FORMAT,
         version=VERSION,
@@ -94,7 +94,28 @@ def preamble_of(
 def frozen_arrays(module: nn.Module, tensors: Sequence[Tensor]) -> dict[str, AnyArray]:
     """Return the values that are stored once, by their names in the container."""
     state = module.state_dict()
-    return {names.frozen(at): to_numpy(state[one.name]) for at, one in enumerate(tensors) if one.value}
+    return {names.frozen(at): to_numpy(state[tensor.name]) for at, tensor in enumerate(tensors) if tensor.value}
+
+
+@torch.no_grad()
+def _prove(graph: GraphFunction, module: nn.Module, tensors: Sequence[Tensor], batches: Sequence[AnyArray]) -> None:
+    """Refuse a graph that differs from the module. Zeros in initial weights hide much, so each batch moves them."""
+    generator = torch.Generator().manual_seed(0)
+    for batch in map(for_analysis, batches):
+        state = module.state_dict()
+        try:
+            traced = graph(state, batch).clone()
+        except RuleError as error:
+            raise UnsupportedModelError(error.message) from error
+        try:
+            expected = logits_among(module(batch.clone()))
+        except Exception as error:  # The module's own code may raise anything.
+            raise UnsupportedModelError(f"the module fails where its traced graph does not: {error}") from error
+        if not agrees(traced.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0)):
+            raise UnsupportedModelError("its traced graph gives other outputs than the module")
+        for values in (state[tensor.name] for tensor in tensors if tensor.role in ("parameter", "buffer")):
+            noise = 0.2 * torch.randn(values.shape, generator=generator) / max(1, values.shape[1:].numel()) ** 0.5
+            values.add_(noise.abs() if values.any() and (values >= 0).all() else noise)  # It may be a variance.
 
 
 def _run(
@@ -110,11 +131,11 @@ def _run(
     with ExitStack() as hooks, torch.no_grad():
         for table in tables:
             hooks.enter_context(table.register_forward_pre_hook(note))
-        return logits_among(module(inputs)), next(iter(given), None)
+        return logits_among(module(inputs.clone())).clone(), next(iter(given), None)
 
 
-def _made_up_input(example: AnyArray, *, is_tokens: bool) -> AnyArray:
-    rng, shape = np.random.default_rng(0), (1, *example.shape[1:])
+def _made_up_input(example: AnyArray, count: int, *, is_tokens: bool) -> AnyArray:
+    rng, shape = np.random.default_rng(0), (count, *example.shape[1:])
     if is_tokens:
         return rng.integers(example.min(), example.max(), shape, endpoint=True, dtype=np.int64)
     return rng.random(shape, np.float32)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flaudit.aggregation import Aggregation, ServerOptimizer, Vector, combine, weighted_sum
-from flaudit.aggregation import length as length  # noqa: PLC0414
+from flaudit.aggregation import length as length
 from flaudit.errors import RuleError
 from flaudit.roundlog.ahead import HashingAhead
 from flaudit.roundlog.arrays import AnyArray
@@ -207,8 +207,8 @@ def check_replay(log: RoundLog, last: int | None = None, image: Image | None = N
         RuleError: A round does not replay, or the updates clearly contradict the steps.
     """
     numbers = [number for number in log.rounds if last is None or number <= last]
-    server, is_half = log.run.aggregation, _precision(log.layout, log.rounds[numbers[0]]) > _FLOAT32
-    if image and (not server.can_replay or (server.is_linear and not is_half)):
+    server, precisions = log.run.aggregation, (_precision(log.layout, log.rounds[number]) for number in numbers)
+    if image and (not server.can_replay or (server.is_linear and max(precisions) <= _FLOAT32)):
         with suppress(RuleError):
             quick = _Pass(log, image).check(numbers)
             if not quick.unchecked:
@@ -305,8 +305,10 @@ class _Pass:
 
 
 def _precision(layout: Layout, record: Round) -> float:
-    """Return the precision of a round's model, whose checkpoint may be coarser than the manifest's types."""
-    return max(layout.precision, _HALF_TYPES.get(record.model.dtype, 0.0) if record.model else 0.0)
+    """Return a round's precision. Checkpoints may be coarser than the manifest, but no single client decides that."""
+    sent = [_HALF_TYPES.get(sender.update.dtype, 0.0) for _, sender in record.aggregated if sender.update]
+    saved = _HALF_TYPES.get(record.model.dtype, 0.0) if record.model else 0.0
+    return max(layout.precision, saved, min(sent, default=0.0))
 
 
 def _float32(values: AnyArray) -> Vector:

@@ -113,6 +113,50 @@ class Lora(nn.Module):
         return self.base(x) + x @ self.down.T @ self.up.T * 0.5
 
 
+class Vit(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches, self.norm, self.head = nn.Conv2d(3, 8, 4, 4), nn.GroupNorm(2, 8), nn.Linear(8, 3)
+        self.token, self.places = nn.Parameter(torch.zeros(1, 1, 8)), nn.Parameter(torch.randn(1, 5, 8))
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True, norm_first=True)
+
+    def forward(self, x):
+        x = torch.cat([self.token.expand(x.size(0), -1, -1), self.norm(self.patches(x)).flatten(2).mT], 1)
+        x += self.places
+        x = nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return self.head(self.layer(x).mean(1))
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = nn.Sequential(nn.Conv3d(1, 2, 3, 1, 1), nn.InstanceNorm3d(2, affine=True), nn.MaxPool3d(2))
+        self.up = nn.Sequential(nn.ConvTranspose3d(2, 2, 3, 2, 1, 1), nn.InstanceNorm3d(2, track_running_stats=True))
+        self.head = nn.Conv3d(6, 3, 1)
+
+    def forward(self, x):
+        low = self.down(x)
+        wide = [nn.functional.interpolate(low, scale_factor=2, mode=mode) for mode in ("nearest", "trilinear")]
+        return self.head(torch.cat([self.up(low), *wide], 1)).square().mean([2, 3, 4])
+
+
+class ThroughViews(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.norm, self.head = nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        hidden = self.norm(self.hidden(x)).clone()
+        earlier = hidden.view(-1, 2, 4)
+        hidden[:, :4].mul_(0.25)
+        hidden[:, 0] = 1.0
+        hidden[:, 1] = hidden[:, 7]
+        hidden[hidden > 1.2] = 0
+        hidden[:, [2, 3]] = 2 * hidden[:, 4:6]
+        hidden.T[6].zero_()
+        return self.head(earlier.flatten(1))
+
+
 def reals(*shape):
     return lambda size: torch.randn(size, *shape)
 
@@ -132,6 +176,9 @@ FAMILIES = {
     "tabular": (lambda: nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5), nn.GELU(), nn.Linear(5, 3)), reals(6)),
     "binary": (lambda: Binary(6, 1), reals(6)),
     "lora": (Lora, reals(6)),
+    "vit": (Vit, reals(3, 8, 8)),
+    "unet": (UNet, reals(1, 4, 4, 4)),
+    "through-views": (ThroughViews, reals(6)),
 }
 
 
@@ -258,6 +305,7 @@ def test_everything_that_a_model_uses_goes_to_its_device(family, tmp_path, monke
     """The meta device stands in for a GPU. It has no values, so the reference and the way back are left out."""
     monkeypatch.setattr("flaudit.model.network.device_named", torch.device)
     monkeypatch.setattr(Network, "_check_reference", lambda *_: None)
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", True)
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: tensor)
     build, batch = FAMILIES[family]
     with write_log(build(), batch(2), tmp_path / "log.h5") as log:
@@ -273,3 +321,4 @@ def test_everything_that_a_model_uses_goes_to_its_device(family, tmp_path, monke
     with Watch():
         assert len(network.logits(weights, inputs)) == len(network.following(weights, inputs)()) == 3
     assert devices == {"meta"}
+    assert torch.backends.cudnn.enabled == (family not in ("gru", "lstm"))  # It has no gradient for these.

@@ -4,14 +4,15 @@ import torch
 from torch import nn
 
 from flaudit.aggregation import Aggregation
-from flaudit.errors import InvalidInputError, RuleError
+from flaudit.errors import FlauditError, InvalidInputError, RuleError
+from flaudit.model import interpreter
 from flaudit.model.export import UnsupportedModelError, analysis_copy
 from flaudit.model.interpreter import GraphFunction
 from flaudit.model.network import Network
 from flaudit.model.preamble import preamble_of
 from flaudit.model.tensors import to_numpy
 from flaudit.roundlog import RoundLog, create_log
-from flaudit.roundlog.graph import OPERATORS
+from flaudit.roundlog.graph import OPERATORS, check_graph
 from flaudit.roundlog.schema import Graph, Node
 
 
@@ -105,3 +106,112 @@ def test_python_arithmetic_takes_sizes_only(args):
     graph = Graph(nodes=[Node(name="n", op="python.mul", args=args)], output="n")
     with pytest.raises(RuleError, match="64-bit integers"):
         GraphFunction(graph, [])({}, torch.zeros(1))
+
+
+def network_of(module, example, path, factory=None):
+    with create_log(path, preamble_of(module, example.numpy(), Aggregation(), with_graph=not factory)) as writer:
+        writer.commit(0, writer.layout.pack({key: to_numpy(value) for key, value in module.state_dict().items()}))
+    with RoundLog(path) as log:
+        return Network(log, factory), torch.tensor(log.model(0))
+
+
+class Centring(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        x -= 0.25
+        with torch.no_grad():
+            self.calls += 1
+        return {"logits": super().forward(x) * self.calls, "features": x}
+
+
+@pytest.mark.parametrize("factory", [None, "any"])
+def test_a_module_that_works_in_place_changes_nothing_of_the_callers(factory, tmp_path, monkeypatch):
+    module, inputs = Centring(), torch.ones(4, 3)
+    monkeypatch.setattr("flaudit.model.network.build_module", lambda _: module)
+    network, weights = network_of(module, inputs, tmp_path / "log", factory)
+    logits, before = network.bound_to(weights), weights.clone()
+    for _ in range(2):
+        torch.testing.assert_close(logits(inputs), (0.75 * module.weight.sum(1) + module.bias).expand(4, 2))
+    assert (inputs == 1).all()
+    assert torch.equal(weights, before)
+
+
+class Untraceable(nn.Linear):
+    def __init__(self, differs):
+        super().__init__(3, 2)
+        self.differs, self.gate = differs, nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return super().forward(x) + (0 if torch.compiler.is_exporting() else self.differs(self, x))
+
+
+@pytest.mark.parametrize(
+    "differs",
+    [lambda model, _: model.gate, lambda _, x: len(x) > 1, lambda _, x: x.min() < 0],
+    ids=["trained weights", "a batch", "the example"],
+)
+def test_a_graph_that_is_right_only_at_the_start_is_refused(differs):
+    with pytest.raises(UnsupportedModelError, match="other outputs"):
+        preamble_of(Untraceable(differs), -np.ones((1, 3), np.float32), Aggregation())
+
+
+def test_a_segmentation_map_is_stored():
+    module = nn.Sequential(
+        nn.Conv2d(1, 2, 3, 2, 1), nn.Upsample(scale_factor=2, mode="bilinear"), nn.ConvTranspose2d(2, 3, 1)
+    )
+    run = preamble_of(module, np.ones((1, 1, 4, 4), np.float32), Aggregation(), class_names=list("abc")).run
+    assert (run.graph is not None, run.reference.output.shape) == (True, (1, 3, 4, 4))
+
+
+def test_one_integer_stands_for_a_list_of_fixed_size():
+    image = {"node": "input"}
+    node = Node(name="n", op="aten.conv2d.default", args=[image, image, None, 2], kwargs={"padding": 1})
+    assert GraphFunction(Graph(nodes=[node], output="n"), [])({}, torch.ones(1, 1, 2, 2)).flatten().tolist() == [1] * 4
+
+
+def test_instance_norm_may_not_write_to_running_statistics():
+    given = {"node": "input"}
+    node = Node(
+        name="n", op="aten.instance_norm.default", args=[given, None, None, given, given, False, 0.1, 0.1, False]
+    )
+    with pytest.raises(RuleError, match="running statistics"):
+        check_graph(Graph(nodes=[node], output="n"), ())
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        (torch.ones(2, 3), r"int64 \[3\], not float32 \[3\]"),
+        (torch.full((2, 3), 9), "no entry"),
+        (torch.ones(2, 4, dtype=int), r"not int64 \[4\]"),
+    ],
+)
+def test_an_unfit_sample_is_not_the_logs_fault(inputs, message, tmp_path):
+    module = nn.Sequential(nn.Embedding(5, 2), nn.Flatten(), nn.Linear(6, 2))
+    network, weights = network_of(module, torch.tensor([[0, 1, 4]]), tmp_path / "log")
+    with pytest.raises(InvalidInputError, match=message) as failure:
+        network.logits(weights, inputs)
+    assert not isinstance(failure.value, RuleError)
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), MemoryError),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), MemoryError),
+        (torch.AcceleratorError("CUDA error: unspecified launch failure"), FlauditError),
+        (AttributeError("a bug"), AttributeError),
+        (RuntimeError("shapes cannot be multiplied"), RuleError),
+    ],
+)
+def test_only_a_refused_call_is_the_graphs_fault(error, expected, monkeypatch):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(interpreter, "_function", lambda _: fail)
+    with pytest.raises(expected) as failure:
+        GraphFunction(Graph(nodes=[Node(name="n", op="python.add")], output="n"), [])({}, torch.ones(1))
+    assert failure.type is expected

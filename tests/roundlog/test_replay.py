@@ -156,3 +156,9 @@ def test_16_bit_checkpoints_of_a_float32_model_replay_but_not_reversed(check, se
     assert len(check(server, models, sent).residuals) == ROUNDS
     with pytest.raises(RuleError, match="RL-016"):
         check(server, models, -sent)
+
+
+def test_16_bit_updates_replay_beside_float32_models(check):
+    models, sent = train(Aggregation())
+    sent = (np.float32((sent + models[:-1, None]).astype(bfloat16)) - models[:-1, None]).astype(bfloat16)
+    assert len(check(Aggregation(), models, sent, is_sketched=True).residuals) == ROUNDS
