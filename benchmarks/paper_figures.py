@@ -10,11 +10,11 @@ from paper_tables import FIGURE_SWEEPS, main_runs, sweep_cells
 from flaudit.evaluation.curves import Curve
 from flaudit.evaluation.truth import read_truth
 from flaudit.findings.schema import Repair
-from flaudit.report.canvas import Chart, Panel
+from flaudit.report.figures.canvas import Chart, Panel
+from flaudit.report.figures.pictures import pictures
+from flaudit.report.figures.scores import curves
+from flaudit.report.figures.visibility import visibility_panels
 from flaudit.report.naming import Naming
-from flaudit.report.pictures import pictures
-from flaudit.report.scores import curves
-from flaudit.report.visibility import visibility_panels
 from flaudit.simulation.sweep import SweptRun
 from flaudit.stages.casefile import open_case
 from flaudit.stages.repair import repair

@@ -35,7 +35,7 @@ def stealth(
         check_plot(plot, received, [source, settings.log], force=force)
     visibility = stealth(received, settings)
     if plot is not None:
-        from flaudit.report.visibility import visibility_panels
+        from flaudit.report.figures.visibility import visibility_panels
 
         write_plot(plot, visibility_panels(visibility))
     if pipe.wants_stream(as_json):

@@ -10,7 +10,7 @@ from flaudit.evaluation.truth import Truth, read_truth
 from flaudit.findings import Findings
 from flaudit.findings.schema import Edited, Learning, Metric, Repair, RoundFinding, Sample, Similarity
 from flaudit.report.blocks import Paragraph
-from flaudit.report.loading import load_matplotlib
+from flaudit.report.figures.loading import load_matplotlib
 from flaudit.report.naming import Naming
 from flaudit.report.settings import Audit
 from flaudit.report.writing import named_files
@@ -21,7 +21,7 @@ from flaudit.stages.source import Source, open_log_of
 from flaudit.support.outputs import check_outputs, write_whole
 
 if TYPE_CHECKING:
-    from flaudit.report.canvas import Panel
+    from flaudit.report.figures.canvas import Panel
 
 _FORMATS = ("svg", "png", "pdf")
 
@@ -40,7 +40,7 @@ def check_plot(output: Path, source: Source, inputs: Iterable[Path | None] = (),
 
 def write_plot(output: Path, panels: Iterable["Panel"]) -> None:
     """Write panels to a file that `check_plot` has passed."""
-    from flaudit.report.canvas import as_sheet
+    from flaudit.report.figures.canvas import as_sheet
 
     write_whole(output, as_sheet(list(panels), _format_of(output)))
 
@@ -72,7 +72,7 @@ def _format_of(output: Path) -> str:
 
 
 def _rounds(findings: Findings) -> Iterator["Panel"]:
-    from flaudit.report.series import round_scores, similarities, timeline
+    from flaudit.report.figures.series import round_scores, similarities, timeline
 
     series, rounds = findings.of(Similarity), findings.of(RoundFinding)
     flagged, step = findings.flagged_spans, findings.step("detect-rounds")
@@ -86,26 +86,26 @@ def _rounds(findings: Findings) -> Iterator["Panel"]:
 def _clients(findings: Findings, inquiry: Inquiry) -> Iterator["Panel"]:
     from flaudit.compliance.facts import Facts
     from flaudit.compliance.manifest import Manifest
-    from flaudit.report.charts import charts
+    from flaudit.report.figures.charts import charts
 
     with open_log_of(findings, inquiry.log) as log:
         yield from charts(Facts(log, findings, Manifest(), Audit().day()), Naming(log, pseudonymise=False))
 
 
 def _evaluation(findings: Findings, settings: Evaluation) -> Iterator["Panel"]:
-    from flaudit.report.scores import metric_bars
+    from flaudit.report.figures.scores import metric_bars
 
     metrics = findings.of(Metric)
     yield metric_bars(metrics)
     if findings.of(Learning):
-        from flaudit.report.learning import learning_chart
+        from flaudit.report.figures.learning import learning_chart
 
         yield learning_chart(findings)
     if any(one.name == "accuracy_before" for one in metrics):
         with open_log_of(findings, settings.log) as log:
             yield _curve(log, settings)
     if findings.of(Sample) and any(one.path for one in findings.of(Repair)):
-        from flaudit.report.pictures import pictures
+        from flaudit.report.figures.pictures import pictures
 
         try:
             log = open_log_of(findings, settings.log)
@@ -120,7 +120,7 @@ def _evaluation(findings: Findings, settings: Evaluation) -> Iterator["Panel"]:
 def _curve(log: RoundLog, settings: Evaluation) -> "Panel":
     from flaudit.datasets import load_dataset
     from flaudit.evaluation.curves import training_curve
-    from flaudit.report.scores import curves
+    from flaudit.report.figures.scores import curves
 
     truth = read_truth(settings.truth) if settings.truth else Truth(attackers=(), rounds=())
     folder = settings.data_dir or (Path(truth.data_dir) if truth.data_dir else None)

@@ -17,8 +17,8 @@ from flaudit.findings.schema import Repair, Sample
 from flaudit.report.blocks import Block, Paragraph
 from flaudit.report.content import Report
 from flaudit.report.document import document
+from flaudit.report.figures.loading import load_matplotlib
 from flaudit.report.gathering import gather
-from flaudit.report.loading import load_matplotlib
 from flaudit.report.markup import lay_out
 from flaudit.report.naming import Naming, natural_order
 from flaudit.report.ocsf import ocsf_events
@@ -122,8 +122,8 @@ def render(facts: Facts, case: CaseFile | None, declaration: Declaration, audit:
 
 def _figures(facts: Facts, case: CaseFile | None, naming: Naming) -> Iterator[Block]:
     load_matplotlib()
-    from flaudit.report.charts import charts  # Deferred: they import matplotlib.
-    from flaudit.report.pictures import pictures
+    from flaudit.report.figures.charts import charts  # Deferred: they import matplotlib.
+    from flaudit.report.figures.pictures import pictures
 
     of_sample = () if case is None else pictures(case, naming, is_backdoor=facts.verdict == "backdoor")
     for panel in [*charts(facts, naming), *of_sample]:

@@ -8,9 +8,9 @@ import sys
 import traceback
 
 import flaudit.convert.run
-import flaudit.report.charts
+import flaudit.report.figures.charts
+import flaudit.report.figures.pictures  # noqa: F401
 import flaudit.report.investigation
-import flaudit.report.pictures  # noqa: F401
 from flaudit.cli.main import main
 
 calls = 0

@@ -17,7 +17,7 @@ from flaudit.errors import InsufficientEvidenceError, InvalidInputError, UsageEr
 from flaudit.findings import Findings, read_findings
 from flaudit.findings.schema import ClientFinding, Repair, Verdict
 from flaudit.record import Recorder
-from flaudit.report.gradcam import grad_cam
+from flaudit.report.figures.gradcam import grad_cam
 from flaudit.report.opening import actions
 from flaudit.report.settings import Audit
 from flaudit.report.writing import compliance_report

@@ -6,7 +6,7 @@ from matplotlib.figure import FigureBase
 
 from flaudit.findings.schema import RoundFinding, Similarity
 from flaudit.report.blocks import Paragraph
-from flaudit.report.canvas import BLUE, GREY, INK, RED, Chart, Panel, over_rounds
+from flaudit.report.figures.canvas import BLUE, GREY, INK, RED, Chart, Panel, over_rounds
 
 _MEASURES = {"cosine": "Cosine", "euclidean": "Euclidean distance", "jensen_shannon": "Jensen-Shannon divergence"}
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import FigureBase
 
 from flaudit.report.blocks import Paragraph
-from flaudit.report.canvas import BLUE, GREY, INK, RED, Chart, Panel, over_rounds
+from flaudit.report.figures.canvas import BLUE, GREY, INK, RED, Chart, Panel, over_rounds
 
 if TYPE_CHECKING:
     from flaudit.methods.hflens import ModelMap

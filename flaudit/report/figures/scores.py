@@ -9,7 +9,7 @@ from matplotlib.figure import FigureBase
 from flaudit.evaluation.curves import MAX_EXAMPLES, Curve
 from flaudit.findings.schema import Metric
 from flaudit.report.blocks import Paragraph
-from flaudit.report.canvas import BLUE, GREY, RED, Chart, Panel, over_rounds
+from flaudit.report.figures.canvas import BLUE, GREY, RED, Chart, Panel, over_rounds
 
 
 def metric_bars(metrics: Sequence[Metric]) -> Panel:

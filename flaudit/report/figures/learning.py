@@ -6,7 +6,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from flaudit.evaluation.behaviour import SPOT_CHECK
 from flaudit.findings import Findings
 from flaudit.findings.schema import Learning, Metric
-from flaudit.report.canvas import BLUE, GREY, Chart
+from flaudit.report.figures.canvas import BLUE, GREY, Chart
 
 _PANELS = {"loss": "(a) Mean client loss", "recall": "(b) Recall@20", "mrr": "(c) MRR@20"}
 

@@ -10,7 +10,7 @@ from matplotlib.figure import FigureBase
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.evaluation.models import load_weights, repaired_file
 from flaudit.report.blocks import Paragraph
-from flaudit.report.canvas import Chart, Panel
+from flaudit.report.figures.canvas import Chart, Panel
 from flaudit.report.naming import Naming
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.stages.casefile import CaseFile
@@ -70,7 +70,7 @@ def _trigger(probe: "Probe", sample: AnyArray | None, is_backdoor: bool) -> Char
 
 def _attention(case: CaseFile, sample: AnyArray | None) -> Panel:
     from flaudit.model.tensors import for_analysis  # Deferred: they need torch.
-    from flaudit.report.gradcam import grad_cam
+    from flaudit.report.figures.gradcam import grad_cam
 
     probe, models = case.probe, {"Released model": case.probe.released}
     with suppress(FileNotFoundError):  # The first page warns of it.

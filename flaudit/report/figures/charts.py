@@ -12,9 +12,9 @@ from matplotlib.ticker import MaxNLocator
 from flaudit.compliance.facts import Facts
 from flaudit.findings.schema import ClientFinding, Similarity, UpdateFinding
 from flaudit.report.blocks import Paragraph
-from flaudit.report.canvas import BLUE, GREY, INK, RED, Chart, Panel, label
+from flaudit.report.figures.canvas import BLUE, GREY, INK, RED, Chart, Panel, label
+from flaudit.report.figures.series import timeline
 from flaudit.report.naming import Naming, natural_order
-from flaudit.report.series import timeline
 from flaudit.support.wording import counted
 
 _MAX_NAMED, _MAX_ROWS, _MAX_COLUMNS = 12, 100, 300
