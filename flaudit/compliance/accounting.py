@@ -14,19 +14,22 @@ logging.getLogger("absl").addFilter(lambda record: "failed to converge" not in s
 
 
 def implied_epsilon(claim: Privacy, rounds: int, cohort: int) -> float:
-    """Return the smaller of two accountants' bounds, so that an operator who used either is not faulted.
+    """Return the epsilon for adding or removing one client.
+
+    It is the smaller of two accountants' bounds, so that an operator who used either is not faulted.
 
     Args:
         claim: The noise, the sampling and delta.
         rounds: How often the noise was added.
         cohort: For fixed sampling, the most clients in one round.
     """
-    noise = dp_accounting.GaussianDpEvent(claim.noise_multiplier)
-    if claim.sampling == "fixed":  # Only the RDP accountant knows this scheme.
-        event = dp_accounting.SampledWithoutReplacementDpEvent(claim.population, cohort, noise)
-        accountant = dp_accounting.rdp.RdpAccountant(neighboring_relation=dp_accounting.NeighboringRelation.REPLACE_ONE)
-        return float(accountant.compose(event, rounds).get_epsilon(claim.delta))
-    event = dp_accounting.PoissonSampledDpEvent(claim.sampling_rate, noise) if claim.sampling == "poisson" else noise
+    multiplier, rate = claim.noise_multiplier, claim.sampling_rate if claim.sampling == "poisson" else None
+    if claim.sampling == "fixed":
+        # A client who enters a cohort of fixed size displaces another, which moves the sum by up to twice the
+        # clipping bound. The accountants' multiplier is the noise over that sensitivity.
+        multiplier, rate = multiplier / 2, cohort / (claim.population or cohort)
+    noise = dp_accounting.GaussianDpEvent(multiplier)
+    event = dp_accounting.PoissonSampledDpEvent(rate, noise) if rate and rate < 1 else noise
     loose = float(dp_accounting.rdp.RdpAccountant().compose(event, rounds).get_epsilon(claim.delta))
     if loose > _PLD_LIMIT:
         return loose

@@ -1,5 +1,6 @@
 """Finding updates that were not clipped. A log stores an update as it came, and any clipping in its weight."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,11 +14,14 @@ from flaudit.support.progress import tracked
 
 def unclipped_updates(log: RoundLog, findings: Findings, bound: float) -> Iterator[tuple[int, str]]:
     """Yield the round and the client of each update that counted for more than the bound allows."""
-    known = {(one.round, one.client): one.norm for one in findings.each(Push)}
+    known = {(push.round, push.client): push.norm for push in findings.each(Push)}
     slack = 1 + max(1e-3, log.layout.precision)
     for number, record in tracked(log.rounds.items(), "measuring updates", len(log.rounds)):
         stored = [(at, one) for at, one in record.aggregated if one.update is not None]
-        excess = [(known.get((number, one.client)) or _norm(log, number, at)) / bound for at, one in stored]
+        # A client's several replies share a key, so those are measured anew.
+        replies = Counter(sender.client for _, sender in record.updates)
+        norms = [known.get((number, sender.client)) if replies[sender.client] == 1 else None for _, sender in stored]
+        excess = [(norm or _norm(log, number, at)) / bound for norm, (at, _) in zip(norms, stored, strict=True)]
         senders = [one for _, one in stored]
         if log.run.aggregation.sums_updates and all(one.weight is not None for one in senders):
             excess = _after_weighting(senders, excess, slack)

@@ -24,10 +24,11 @@ def write_log(
     year=2026,
     rounds=(1, 2, 3),
     flawed=(),
+    clients="ab",
 ):
     """Three rounds, at noon on 10, 20 and 30 March. The updates of `a` have length 1, and those of `b` length 4."""
     tensors = [Tensor(name="w", shape=(1,), dtype="float32")]
-    run = Run(format="flaudit-round-log", version="1.0", tensors=tensors, aggregation=Aggregation())
+    run = Run(format="flaudit-round-log", version="1.1", tensors=tensors, aggregation=Aggregation())
     model = State(np.zeros(1, np.float32), np.empty(0, np.int64))
     with create_log(path, Preamble(run)) as writer:
         writer.commit(0, model)
@@ -35,8 +36,8 @@ def write_log(
             stored = [writer.put_update(number, at, np.float32([4**at])) if updates else None for at in (0, 1)]
             weight = weights[1] if status == "aggregated" else None
             participants = [
-                Participant(client="a", weight=weights[0], update=stored[0]),
-                Participant(client="b", weight=weight, update=stored[1], status=status),
+                Participant(client=clients[0], weight=weights[0], update=stored[0]),
+                Participant(client=clients[1], weight=weight, update=stored[1], status=status),
             ]
             time = datetime(year, 3, 10 * number, 12, tzinfo=UTC) if dated else None
             writer.commit(

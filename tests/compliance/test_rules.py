@@ -9,7 +9,7 @@ from flaudit.compliance.clocks import clocks_of
 from flaudit.compliance.law import LAW
 from flaudit.compliance.lineage import backdoor_lineage, erasure_lineage
 from flaudit.compliance.manifest import Privacy
-from flaudit.findings.schema import ClientFinding, Metric, Verdict
+from flaudit.findings.schema import ClientFinding, Metric, Push, Verdict
 
 ATTACK = {"records": [Verdict(verdict="backdoor"), ClientFinding(client="b", flagged=True, score=9, rounds=[2])]}
 BLIND = {"updates": False, "attendance": False}
@@ -240,12 +240,22 @@ def test_each_gdpr_duty_asks_about_the_role(facts_of):
         ({"sampling": "everyone"}, 5, 50, 6.573),
         ({"sampling": "poisson", "sampling_rate": 0.1}, 1, 100, 7.047),
         ({"sampling": "poisson", "sampling_rate": 0.01}, 1.1, 1000, 1.516),
-        ({"sampling": "fixed", "population": 100}, 1, 100, 14.05),
+        ({"sampling": "fixed", "population": 100}, 2, 100, 7.047),  # Twice the noise of the same Poisson rate.
+        ({"sampling": "fixed", "population": 10}, 10, 50, 6.573),
     ],
 )
 def test_epsilon_matches_reference_values(sampling, noise, rounds, expected):
     claim = Privacy(epsilon=1, delta=1e-5, noise_multiplier=noise, **sampling)
     assert implied_epsilon(claim, rounds, 10) == pytest.approx(expected, abs=0.005)
+
+
+def test_client_that_replies_twice_is_measured_twice_and_attends_once(facts_of):
+    pushes = [Push(round=1, client="a", push=0, trigger_push=0, norm=norm) for norm in (4, 1)]
+    facts = facts_of(PRIVACY % 8.4 + "\ncontrols.clip_norm = 2", pushes, clients="aa")
+    results = {result.rule: (result.status, result.points[0].clients) for result in audit(facts)}
+    assert facts.attendance.sent == {"a": [1, 2, 3]}
+    assert results["clipping"] == ("gap", {"a": [1, 2, 3]})
+    assert results["epsilon"] == ("unknown", {"a": [1, 2, 3]})
 
 
 def test_clocks_count_real_hours_from_awareness_and_not_without_it(facts_of):

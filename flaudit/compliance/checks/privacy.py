@@ -1,7 +1,9 @@
 """Claimed safeguards against what the log, an accountant and a measurement say."""
 
+from collections import Counter
 from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import chain
 
 from flaudit.compliance.clipping import unclipped_updates
 from flaudit.compliance.facts import Facts, Observation, missing
@@ -43,7 +45,7 @@ def clipping(facts: Facts) -> Iterator[Observation]:
 def epsilon(facts: Facts) -> Iterator[Observation]:
     """The declared epsilon is no smaller than its own parameters give over the logged rounds."""
     claim, rounds = facts.manifest.privacy, len(facts.training_rounds)
-    cohort = max(outline.sampled or 0 for outline in facts.log.rounds.outlines.values())
+    cohort = max(Counter(chain.from_iterable(facts.attendance.sampled.values())).values(), default=0)
     if claim is None:
         yield Observation("not_applicable", "Differential privacy is not claimed.")
     elif find_spec("dp_accounting") is None:
@@ -64,9 +66,17 @@ def epsilon(facts: Facts) -> Iterator[Observation]:
         )
         if claim.sampling != "everyone" and facts.attendance.sent:
             most = max(map(len, facts.attendance.sent.values()))
-            known = implied_epsilon(claim.model_copy(update={"sampling": "everyone"}), most, cohort)
+            known = implied_epsilon(claim.model_copy(update={"sampling_rate": 1.0, "population": cohort}), most, cohort)
             note += f" The log names who took part: without credit for sampling, the busiest client has {known:.2f}."
         yield Observation("gap" if implied > claim.epsilon * _ROUNDING else "declared", note)
+        yield from _counted_twice(facts)
+
+
+def _counted_twice(facts: Facts) -> Iterator[Observation]:
+    note = "Several updates of one client went into one model, and epsilon allows for only one."
+    for number, record in facts.log.rounds.items():
+        replies = Counter(sender.client for _, sender in record.aggregated)
+        yield from (Observation("unknown", note, client, [number]) for client, count in replies.items() if count > 1)
 
 
 def leakage(facts: Facts) -> Iterator[Observation]:
