@@ -1,9 +1,14 @@
+import subprocess
+import sys
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from flaudit.errors import UsageError
-from flaudit.support.outputs import check_outputs, publishing
+from flaudit.record import Recorder
+from flaudit.support.outputs import check_outputs, publishing, together, withdraw, write_whole
 
 
 @pytest.fixture
@@ -62,3 +67,68 @@ def test_failed_last_rename_puts_the_old_folder_back(log, monkeypatch):
     with pytest.raises(OSError, match="disk failed"), publishing(log) as partial:
         partial.mkdir()
     assert (log / "run.json").read_text() == "old"
+
+
+def record_a_round(recorder):
+    recorder.begin_round(np.zeros(3))
+    recorder.add_update("north", np.ones(3))
+    recorder.end_round(np.ones(3))
+
+
+def test_nothing_goes_over_or_into_a_log_while_it_is_recorded(tmp_path):
+    live = tmp_path / "runs/live"
+    (tmp_path / "link").symlink_to(live)
+    with Recorder(live) as recorder:
+        record_a_round(recorder)
+        for target in (live, live / "run.json", live / "rounds/new.pt", tmp_path / "link"):
+            with pytest.raises(UsageError, match="being recorded"):
+                check_outputs([target], [], force=True)
+        with pytest.raises(UsageError, match="other files"):
+            check_outputs([live.parent], [], force=True)
+    check_outputs([live], [], force=True)
+
+
+def test_recording_that_began_during_the_work_is_spared(tmp_path):
+    live = tmp_path / "live"
+    with Recorder(live) as recorder, pytest.raises(UsageError, match="being recorded"), publishing(live) as partial:
+        partial.mkdir()
+        record_a_round(recorder)
+    assert (live / "run.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [(None, {"kept": "new", "added": "new"}), (OSError, {"kept": "old", "dropped": "old"})],
+)
+def test_outputs_stand_or_fall_together(tmp_path, ending, expected):
+    kept, added, dropped = (tmp_path / name for name in ("kept", "added", "dropped"))
+    kept.write_text("old")
+    dropped.write_text("old")
+    with suppress(OSError), together(kept, added, dropped):
+        withdraw(kept)
+        withdraw(dropped)
+        write_whole(kept, b"new")
+        write_whole(added, b"new")
+        if ending:
+            raise ending
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == expected
+
+
+def test_scratch_is_cleared_once_its_owner_is_dead_and_not_before(tmp_path):
+    program = """
+import pathlib, sys
+from flaudit.support.outputs import publishing
+with publishing(pathlib.Path("theirs")) as partial:
+    partial.write_text("half")
+    print(flush=True)
+    sys.stdin.read()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, **pipes) as owner:
+        owner.stdout.readline()
+        write_whole(tmp_path / "ours", b"1")
+        assert [path.read_text() for path in tmp_path.glob(".*/new")] == ["half"]
+        owner.kill()
+        owner.wait()
+    write_whole(tmp_path / "ours", b"2")
+    assert [path.name for path in tmp_path.iterdir()] == ["ours"]
