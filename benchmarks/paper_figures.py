@@ -51,7 +51,7 @@ def _before_and_after(run: SweptRun) -> Iterator[Panel]:
         for method in ("subtract", "default"):
             found = repair(run.log, inquiry.cache_dir / f"{method}.safetensors", inquiry, remedy=Remedy(method=method))
             with open_case(found, inquiry) as case:
-                trigger, attention = pictures(case, Naming(case.log, pseudonymise=False), is_backdoor=True)
+                trigger, attention = pictures(case, Naming(), is_backdoor=True)
             if method == "subtract":
                 yield trigger
             if isinstance(attention, Chart):

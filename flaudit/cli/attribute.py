@@ -21,6 +21,6 @@ def attribute(
     from flaudit.stages.attribution import attribute
 
     findings = run_and_plot(
-        lambda one: attribute(one, inquiry, judgement, attribution), source, inquiry, plot, force=force
+        lambda received: attribute(received, inquiry, judgement, attribution), source, inquiry, plot, force=force
     )
     pipe.send(findings, as_json=as_json, fail_on_findings=fail_on_findings)

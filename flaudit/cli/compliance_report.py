@@ -19,7 +19,9 @@ def compliance_report(
     source: Input = None,
     *,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The file (standard output).")] = None,
-    format: Annotated[Format | None, typer.Option(help="By default the output's suffix decides, or html.")] = None,
+    format: Annotated[
+        Format | None, typer.Option(help="By default the output's suffix decides; without one, html.")
+    ] = None,
     init: Annotated[bool, typer.Option("--init", help="Write a manifest to fill in, instead of a report.")] = False,
     audit: Audit,
     key_out: Annotated[Path | None, typer.Option(help="Write which client each pseudonym stands for.")] = None,
@@ -34,7 +36,7 @@ def compliance_report(
     from flaudit.report.writing import compliance_report, init_manifest
 
     output = None if output == Path("-") else output
-    if init and (format or key_out or audit != Audit()):
+    if init and (format or key_out or fail_on_findings or audit != Audit()):
         raise UsageError("--init writes a manifest, to -o or standard output, and takes no option of a report")
     if output is None and not init and format in (None, "html") and sys.stdout.isatty():
         raise UsageError("name the page with -o report.html, or read --format markdown here")

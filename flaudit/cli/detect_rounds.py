@@ -1,5 +1,7 @@
 """`flaudit detect-rounds`."""
 
+from typing import Annotated
+
 from flaudit.cli import pipe
 from flaudit.cli.options import FailOnFindings, Force, Input, Json, Plot
 from flaudit.cli.plotting import run_and_plot
@@ -10,7 +12,7 @@ def detect_rounds(
     source: Input = None,
     *,
     inquiry: Inquiry,
-    judgement: Judgement,
+    judgement: Annotated[Judgement, "clients"],
     detection: Detection,
     plot: Plot = None,
     force: Force = False,
@@ -21,6 +23,6 @@ def detect_rounds(
     from flaudit.stages.detection import detect_rounds
 
     findings = run_and_plot(
-        lambda one: detect_rounds(one, inquiry, judgement, detection), source, inquiry, plot, force=force
+        lambda received: detect_rounds(received, inquiry, judgement, detection), source, inquiry, plot, force=force
     )
     pipe.send(findings, as_json=as_json, fail_on_findings=fail_on_findings)

@@ -10,21 +10,10 @@ from typing import Annotated
 import typer
 
 from flaudit import __version__
-from flaudit.cli.attribute import attribute
 from flaudit.cli.bars import show_progress
-from flaudit.cli.compliance_report import compliance_report
-from flaudit.cli.convert import convert
-from flaudit.cli.detect_rounds import detect_rounds
-from flaudit.cli.evaluate import evaluate
-from flaudit.cli.info import info
-from flaudit.cli.investigate import investigate
+from flaudit.cli.commands import JOBS, Command, Program, example_of
 from flaudit.cli.options import with_settings
-from flaudit.cli.repair import repair
-from flaudit.cli.similarity import similarity
-from flaudit.cli.simulate import simulate
-from flaudit.cli.stealth import stealth
 from flaudit.cli.terminal import say
-from flaudit.cli.validate import validate
 from flaudit.errors import FlauditError, UsageError
 from flaudit.support import progress
 from flaudit.support.outputs import stop_at_signal
@@ -32,26 +21,15 @@ from flaudit.support.outputs import stop_at_signal
 SYSTEM_FAILED = 5
 
 app = typer.Typer(
+    cls=Program,
     no_args_is_help=True,
     rich_markup_mode=None,  # Loading rich would double the time that --help takes.
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    investigate,
-    similarity,
-    detect_rounds,
-    attribute,
-    repair,
-    evaluate,
-    stealth,
-    compliance_report,
-    simulate,
-    convert,
-    validate,
-    info,
-):
-    app.command()(with_settings(command))
+for commands in JOBS.values():
+    for command, arguments in commands.items():
+        app.command(cls=Command, epilog=example_of(command, arguments))(with_settings(command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -64,10 +42,7 @@ def _print_version(wanted: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    """Trace a backdoor in a federated model to its rounds and clients, and repair the model.
-
-    Start with: flaudit investigate log.h5 --sample trap.pt -o case/
-    """
+    """Trace a backdoor in a federated model to its rounds and clients, and repair the model."""
 
 
 def _check_start() -> None:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import Field, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
+from flaudit.errors import UsageError
 from flaudit.stages.settings import parse_rounds
 from flaudit.support.options import flag_of, parts_of, refuse_idle
 
@@ -38,6 +39,7 @@ def _split(texts: Sequence[str]) -> list[str]:
     return [item.strip() for text in texts for item in text.split(",")]
 
 
+_OUTPUTS = ("output", "model_out", "plot", "key_out")
 _LISTS: dict[Any, tuple[Any, Callable[[Any], Any]]] = {
     Sequence[Path]: (list[Path] | None, lambda paths: tuple(paths or ())),
     Sequence[str] | None: (list[str] | None, lambda texts: _split(texts) if texts else None),
@@ -46,21 +48,31 @@ _LISTS: dict[Any, tuple[Any, Callable[[Any], Any]]] = {
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Return the command with each settings parameter replaced by one option for each of its fields."""
+    """Return the command with each settings parameter replaced by one option for each of its fields.
+
+    A parameter of the type `Annotated[Settings, "name"]` leaves out a field that the command has no use for.
+    """
     own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: own[name].annotation for name in own if is_dataclass(own[name].annotation)}
+    groups: dict[str, tuple[Any, list[Field[Any]]]] = {}
+    for name, parameter in own.items():
+        group, *unused = get_args(parameter.annotation) or [parameter.annotation]
+        if is_dataclass(group):
+            groups[name] = group, [field for field in fields(group) if field.name not in unused]
     parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
     for name, parameter in own.items():
-        parameters += map(_option, fields(groups[name])) if name in groups else [parameter]
+        parameters += map(_option, groups[name][1]) if name in groups else [parameter]
 
     @wraps(command)
     def run(context: typer.Context, **given: Any) -> None:
         typed = [name for name in given if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"]
         settings = {
-            name: group(**{field.name: _value(field, given.pop(field.name)) for field in fields(group)})
-            for name, group in groups.items()
+            name: group(**{field.name: _value(field, given.pop(field.name)) for field in offered})
+            for name, (group, offered) in groups.items()
         }
         refuse_idle(*settings.values(), typed=typed)
+        outputs = [given[name] for name in _OUTPUTS if name in given]
+        if given.get("force") and not any(outputs):
+            raise UsageError("--force does nothing without a file to write")
         command(**given, **settings)
 
     keyword_only = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]

@@ -8,6 +8,7 @@ import typer
 from flaudit.cli import pipe
 from flaudit.cli.options import FailOnFindings, Force, Input, Json
 from flaudit.stages.settings import Inquiry, Judgement, Remedy
+from flaudit.support.outputs import together
 
 
 def repair(
@@ -25,5 +26,7 @@ def repair(
     from flaudit.stages.repair import repair
 
     received = pipe.receive(source, accept_edited=inquiry.accept_edited)
-    findings = repair(received, model_out, inquiry, judgement, remedy, force=force)
-    pipe.send(findings, as_json=as_json, fail_on_findings=fail_on_findings)
+    with together(model_out):  # Without its findings, nobody could tell what the model is or whether it passed.
+        findings = repair(received, model_out, inquiry, judgement, remedy, force=force)
+        pipe.write(findings, as_stream=pipe.wants_stream(as_json))
+    pipe.conclude(findings, fail_on_findings=fail_on_findings)

@@ -1,5 +1,7 @@
 """`flaudit similarity`."""
 
+from typing import Annotated
+
 from flaudit.cli import pipe
 from flaudit.cli.options import Force, Input, Json, Plot
 from flaudit.cli.plotting import run_and_plot
@@ -7,9 +9,17 @@ from flaudit.stages.settings import Inquiry
 
 
 def similarity(
-    source: Input = None, *, inquiry: Inquiry, plot: Plot = None, force: Force = False, as_json: Json = False
+    source: Input = None,
+    *,
+    inquiry: Annotated[Inquiry, "reference"],
+    plot: Plot = None,
+    force: Force = False,
+    as_json: Json = False,
 ) -> None:
     """Measure every model and update on the trapped sample."""
     from flaudit.stages.similarity import similarity
 
-    pipe.send(run_and_plot(lambda one: similarity(one, inquiry), source, inquiry, plot, force=force), as_json=as_json)
+    pipe.send(
+        run_and_plot(lambda received: similarity(received, inquiry), source, inquiry, plot, force=force),
+        as_json=as_json,
+    )

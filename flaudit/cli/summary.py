@@ -2,13 +2,13 @@
 
 import heapq
 import textwrap
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
 
 from flaudit.cli.terminal import table
 from flaudit.findings import Findings
 from flaudit.findings.omissions import omissions_of
 from flaudit.findings.schema import ClientFinding, Edited, Metric, Repair, Sample, Similarity
+from flaudit.report.naming import Naming
 from flaudit.support.wording import spans
 
 _MAX_ROWS = 25
@@ -20,35 +20,35 @@ _HEADLINES = {
 }
 
 
-def summarise(findings: Findings) -> Iterator[str]:
-    """Yield the lines of the summary."""
-    yield from table(list(_facts(findings)))
+def summarise(findings: Findings, naming: Naming = Naming(), first: Sequence[tuple[str, str]] = ()) -> Iterator[str]:
+    """Yield the lines of the summary, whose table starts with the rows in `first`."""
+    yield from table([*first, *_facts(findings, naming)])
     for rows in (
         _shifts(findings),
-        _clients(findings),
+        _clients(findings, naming),
         [(one.name, f"{one.value:.4f}") for one in findings.of(Metric)],
     ):
         if rows:
             yield from ["", *table(rows)]
-    for paragraph in _conclusions(findings):
+    for paragraph in _conclusions(findings, naming):
         yield from ["", *textwrap.wrap(paragraph, _WIDTH, break_long_words=False, break_on_hyphens=False)]
 
 
-def _facts(findings: Findings) -> Iterator[tuple[str, str]]:
-    yield "Log", f"{findings.header.log.path} ({findings.header.log.digest[:19]}...)"
+def _facts(findings: Findings, naming: Naming) -> Iterator[tuple[str, str]]:
+    yield "Log", f"{naming.path(findings.header.log.path)} ({findings.header.log.digest[:19]}...)"
     for sample in findings.of(Sample)[:_MAX_ROWS]:
         name = f" ({sample.class_name})" if sample.class_name not in (None, str(sample.label)) else ""
         answer = f"says {sample.label}{name} with {sample.confidence:.0%} confidence"
-        yield "Sample", f"{sample.path}: the model of round {sample.released} {answer}"
+        yield "Sample", f"{naming.path(sample.path)}: the model of round {sample.released} {answer}"
     if findings.step("detect-rounds") is not None:
         yield "Attack rounds", spans(findings.flagged_rounds) or "none found"
     if findings.step("attribute") is not None and not findings.flagged_clients:
         yield "Attackers", "none named"
     for one in omissions_of(findings):
-        clients = ", ".join(islice(one.clients, _MAX_ROWS))
+        clients = ", ".join(naming.clients(one.clients)[:_MAX_ROWS])
         where = f"{one.reason} in round{'s' * (one.count > 1)} {spans(one.rounds)}"
         where += f", from {clients}" if clients else ""
-        yield "Not judged", where if one.rounds else one.detail
+        yield "Not judged", where if one.rounds else naming.detail(one)
     if findings.of(Edited):
         yield "Warning", "these findings were edited, and accepted with --accept-edited"
 
@@ -72,15 +72,15 @@ def _shifts(findings: Findings) -> list[tuple[object, ...]]:
     ]
 
 
-def _clients(findings: Findings) -> list[tuple[object, ...]]:
-    accused = sorted(findings.accused, key=lambda one: -one.score)
+def _clients(findings: Findings, naming: Naming) -> list[tuple[object, ...]]:
+    accused = sorted(findings.accused, key=lambda one: (-one.score, naming.client(one.client)))
     if not accused:
         return []
     rows: list[tuple[object, ...]] = [("Attacker", "Score", "Rounds")]
     for one in accused[:_MAX_ROWS]:
         note = f" (rejected by the server in {spans(one.attempts)})" if one.attempts else ""
         note += " (by attendance alone)" if one.evidence.get("basis") == "co-occurrence" else ""
-        rows.append((one.client, f"{one.score:.1f}", spans(one.rounds) + note))
+        rows.append((naming.client(one.client), f"{one.score:.1f}", spans(one.rounds) + note))
     if len(accused) > _MAX_ROWS:
         rows.append((f"{len(accused) - _MAX_ROWS} more", "", "see --json"))
     if others := [one.score for one in findings.each(ClientFinding) if not one.flagged]:
@@ -88,13 +88,13 @@ def _clients(findings: Findings) -> list[tuple[object, ...]]:
     return rows
 
 
-def _conclusions(findings: Findings) -> Iterator[str]:
+def _conclusions(findings: Findings, naming: Naming) -> Iterator[str]:
     if (verdict := findings.verdict) is not None:
         yield f"Verdict: {_HEADLINES[verdict.verdict]}. {verdict.reason}"
     elif findings.step("detect-rounds") is not None:
         yield "This method flags some rounds of any log. Run flaudit attribute for a verdict."
     for one in findings.of(Repair):
-        yield f"Repair: {one.status}. {one.reason}" + (f" Written to {one.path}." if one.path else "")
+        yield f"Repair: {one.status}. {one.reason}" + (f" Written to {naming.path(one.path)}." if one.path else "")
         if isinstance(bound := one.evidence.get("bound"), dict):
             distance, theorem, corrected = map(bound.get, ("distance", "theorem", "corrected"))
             yield (

@@ -87,10 +87,9 @@ def _suspects(facts: Facts, naming: Naming) -> Iterator[Suspect]:
 
 def _unjudged(facts: Facts, naming: Naming) -> Iterator[Unjudged]:
     for one in omissions_of(facts.findings):
-        is_private = naming.is_pseudonymous and one.reason == "no-test-data"  # Its detail quotes a path.
         yield Unjudged(
             reason=one.reason,
-            detail=_WITHHELD if is_private else one.detail + " Likewise for the others." * (one.count > 1),
+            detail=naming.detail(one) + " Likewise for the others." * (one.count > 1),
             rounds=sorted(one.rounds),
             clients=naming.clients(one.clients),
         )

@@ -2,19 +2,38 @@
 
 import base64
 import hmac
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
-from flaudit.errors import InsufficientEvidenceError
-from flaudit.roundlog import RoundLog
+from flaudit.errors import FlauditError, InsufficientEvidenceError, RuleError
+
+if TYPE_CHECKING:
+    from flaudit.findings.omissions import Omission
+    from flaudit.roundlog import RoundLog
+
+# Messages quote whatever they take from an input, except a manifest's keys.
+_FROM_INPUT = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*(?:\1|$)|(?<=: clients\.).+?(?=(?:\.\w+)?: )""")
 
 
+@dataclass(frozen=True)
 class Naming:
-    """When pseudonymising, replaces ids and withholds paths, which often name a partner."""
+    """With a key, replaces ids and withholds paths, which often name a partner. Without one, changes nothing."""
 
-    def __init__(self, log: RoundLog, *, pseudonymise: bool) -> None:
-        self.is_pseudonymous = pseudonymise
-        self._key = _key_of(log) if pseudonymise else b""
+    _key: bytes = field(default=b"", repr=False)
+
+    @classmethod
+    def of(cls, log: "RoundLog", *, pseudonymise: bool) -> Self:
+        """Return the naming for a log."""
+        return cls(_key_of(log) if pseudonymise else b"")
+
+    @property
+    def is_pseudonymous(self) -> bool:
+        """Whether ids are replaced."""
+        return bool(self._key)
 
     def client(self, client: str) -> str:
         """Return a client's name in the report."""
@@ -26,12 +45,29 @@ class Naming:
         """Return several names, in an order that says nothing of the ids behind them."""
         return sorted(map(self.client, clients), key=natural_order)
 
+    def detail(self, omission: "Omission") -> str:
+        """Return why something was not judged, unless that quotes a path."""
+        return "(withheld)" if self.is_pseudonymous and omission.reason == "no-test-data" else omission.detail
+
     def path(self, path: Path | str) -> str:
         """Return a file's name in the report."""
         return "(path withheld)" if self.is_pseudonymous else str(path)
 
 
-def _key_of(log: RoundLog) -> bytes:
+@contextmanager
+def discreet_errors(*, pseudonymise: bool) -> Iterator[None]:
+    """When pseudonymising, keep ids out of error messages too. A log that will not open has no pseudonyms yet."""
+    try:
+        yield
+    except FlauditError as error:
+        if not pseudonymise or not _FROM_INPUT.search(str(error)):
+            raise
+        message = _FROM_INPUT.sub("(withheld)", error.message if isinstance(error, RuleError) else str(error))
+        message += "; without --pseudonymise, nothing is withheld"
+        raise (RuleError(error.rule, message) if isinstance(error, RuleError) else type(error)(message)) from None
+
+
+def _key_of(log: "RoundLog") -> bytes:
     """Return a secret from the first trained round, which stays the same as the log grows.
 
     Ids are easy to guess, and so is a starting model. A digest of the chain is printed by some earlier report.

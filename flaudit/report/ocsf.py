@@ -15,8 +15,8 @@ _OCSF_VERSION = "1.5.0"
 _FINDINGS, _COMPLIANCE, _DETECTION, _CREATE = 2, 2003, 2004, 1
 _INFORMATIONAL, _MEDIUM, _HIGH = 1, 3, 4
 _SEVERITIES = {"backdoor": _HIGH, "inconclusive": _MEDIUM, "no-evidence": _INFORMATIONAL}
-# Unknown, Fail and Other. Nothing is a Pass, because a log cannot prove that a law was kept.
-_STATUS_IDS, _OTHER = {"unknown": 0, "gap": 3}, 99
+# Nothing is a Pass, because a log cannot prove that a law was kept. Only Other may have a caption of our own.
+_STATUSES, _OTHER = {"unknown": (0, "Unknown"), "gap": (3, "Fail")}, 99
 # A log can seldom tell poisoned data from edited weights, so only the outcome is named.
 _POISONED_MODEL = {
     "technique": {"uid": "AML.T0018", "name": "Manipulate AI Model"},
@@ -46,14 +46,15 @@ def _compliance(report: Report, result: Result) -> Event:
         "title": result.title,
         "desc": " ".join(f"{one.note} {concerned(one)}".strip() for one in result.points),
     }
+    status_id, status = _STATUSES.get(result.status, (_OTHER, result.status))
     is_gap = result.status == "gap"
     faults = [one for one in result.points if is_gap and one.status == "gap"]
     return _event(report, _COMPLIANCE, _MEDIUM if is_gap else _INFORMATIONAL, result.rule, info) | {
         "compliance": {
             "control": result.rule,
             "standards": result.citations,
-            "status": result.status,
-            "status_id": _STATUS_IDS.get(result.status, _OTHER),
+            "status": status,
+            "status_id": status_id,
         },
         "resources": _resources(pair for one in faults for pair in one.clients.items()),
     }

@@ -1,6 +1,7 @@
 """`--plot`: a stage's figures in a file of their own. Matplotlib loads only when there is something to draw."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -89,7 +90,7 @@ def _clients(findings: Findings, inquiry: Inquiry) -> Iterator["Panel"]:
     from flaudit.report.figures.charts import charts
 
     with open_log_of(findings, inquiry.log) as log:
-        yield from charts(Facts(log, findings, Manifest(), Audit().day()), Naming(log, pseudonymise=False))
+        yield from charts(Facts(log, findings, Manifest(), Audit().day()), Naming())
 
 
 def _evaluation(findings: Findings, settings: Evaluation) -> Iterator["Panel"]:
@@ -112,9 +113,8 @@ def _evaluation(findings: Findings, settings: Evaluation) -> Iterator["Panel"]:
         except FileNotFoundError:  # Rounds and attackers can be scored without it.
             yield Paragraph("There is no Grad-CAM, because the log has moved; --log says where it is.")
             return
-        with log:
-            case = CaseFile(findings, log, Inquiry(model=settings.model))
-            yield from pictures(case, Naming(log, pseudonymise=False), is_backdoor=True)
+        with log, closing(CaseFile(findings, log, Inquiry(model=settings.model))) as case:
+            yield from pictures(case, Naming(), is_backdoor=True)
 
 
 def _curve(log: RoundLog, settings: Evaluation) -> "Panel":

@@ -17,7 +17,7 @@ class Audit(Settings):
 
     manifest: Annotated[Path | None, Help("What the operator declares, as TOML; optional.", metavar="FILE")] = None
     as_of: Annotated[str | None, Help("The day on which law and deadlines are read (today).", metavar="DATE")] = None
-    pseudonymise: Annotated[bool, Help("In the report, replace client ids and withhold paths and samples.")] = False
+    pseudonymise: Annotated[bool, Help("Replace client ids, and withhold paths and samples.")] = False
 
     def day(self) -> date:
         """Return the report's day; by default today, in UTC."""

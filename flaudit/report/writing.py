@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from flaudit.report.document import document
 from flaudit.report.figures.loading import load_matplotlib
 from flaudit.report.gathering import gather
 from flaudit.report.markup import lay_out
-from flaudit.report.naming import Naming, natural_order
+from flaudit.report.naming import Naming, discreet_errors, natural_order
 from flaudit.report.ocsf import ocsf_events
 from flaudit.report.settings import Audit, Format
 from flaudit.roundlog import RoundLog
@@ -28,9 +29,15 @@ from flaudit.stages.attribution import ensure_attribution
 from flaudit.stages.casefile import CaseFile
 from flaudit.stages.settings import Inquiry, Judgement
 from flaudit.stages.source import Source, open_source, path_of
-from flaudit.support.outputs import check_outputs, write_whole
+from flaudit.support.options import flag_of
+from flaudit.support.outputs import check_outputs, together, write_whole
 
-_SUFFIXES: dict[str, Format] = {".md": "markdown", ".markdown": "markdown", ".json": "json", ".ocsf": "ocsf"}
+_SUFFIXES: dict[Format, tuple[str, ...]] = {
+    "html": (".html", ".htm", ""),
+    "markdown": (".md", ".markdown"),
+    "json": (".json",),
+    "ocsf": (".ocsf", ".json"),
+}
 
 
 @dataclass(frozen=True)
@@ -58,41 +65,66 @@ def compliance_report(
         output: Where to write the report, if anywhere.
         audit: The manifest, the day, and whether to pseudonymise.
         inquiry: The question, or where its evidence has moved.
-        format: By default the one that the output's suffix names, or else HTML.
+        format: By default the one that the output's suffix names; without a suffix, HTML.
         key_out: Where to write which client each pseudonym stands for, as JSON.
         force: Whether outputs may replace existing files.
     """
     target, key = (None if path is None else Path(path) for path in (output, key_out))
     if key and not audit.pseudonymise:
         raise UsageError("--key-out needs --pseudonymise")
-    if target and target.suffix.lower() == ".pdf":
-        raise UsageError("flaudit writes no PDF; write report.html, and print it from a browser")
-    findings, log = open_source(source, inquiry.log, accept_edited=inquiry.accept_edited)
-    with log:
+    format = _format_for(target, format)
+    with discreet_errors(pseudonymise=audit.pseudonymise), together(target, key), ExitStack() as held:
+        findings, log = open_source(source, inquiry.log, accept_edited=inquiry.accept_edited)
+        held.enter_context(log)
         declaration = declaration_of(audit, log)
         inputs = [*_inputs(source, findings, log), *inquiry.sample, inquiry.reference, *declaration.files]
         check_outputs([target, key], inputs, force=force)
-        case = CaseFile(findings, log, inquiry) if inquiry.sample or findings.of(Sample) else None
-        if case is None:
-            log.verify()  # No scan has read this log, and a report must not vouch for one that was altered.
-        else:
+        case = None
+        if inquiry.sample or findings.of(Sample):
+            case = held.enter_context(closing(CaseFile(findings, log, inquiry)))
             ensure_attribution(case, Judgement())
+        else:
+            _refuse_question(inquiry, "without --sample")
+            log.verify()  # No scan has read this log, and a report must not vouch for one that was altered.
         facts = Facts(log, case.findings if case else findings, declaration.manifest, audit.day())
-        chosen = format or _SUFFIXES.get(target.suffix.lower() if target else "", "html")
-        written = render(facts, case, declaration, audit, chosen)
+        written = render(facts, case, declaration, audit, format)
         if key:
-            naming = Naming(log, pseudonymise=True)
+            naming = Naming.of(log, pseudonymise=True)
             clients = {*facts.attendance.sampled, *facts.manifest.clients}
-            write_whole(key, _as_json(dict(sorted((naming.client(one), one) for one in clients))), mode=0o600)
-    if target:
-        write_whole(target, written.raw)
+            write_whole(key, _as_json(dict(sorted((naming.client(client), client) for client in clients))), mode=0o600)
+        if target:
+            write_whole(target, written.raw)
     return written
+
+
+def _format_for(target: Path | None, asked: Format | None) -> Format:
+    """Return the format, unless the file's name promises another."""
+    suffix = target.suffix.lower() if target else ""
+    named = [format for format, suffixes in _SUFFIXES.items() if suffix in suffixes]
+    if asked is not None and asked not in _SUFFIXES:
+        raise UsageError(f"--format must be one of {', '.join(_SUFFIXES)}, not {asked!r}")
+    if asked is not None and suffix in ("", ".txt", *_SUFFIXES[asked]):
+        return asked
+    if not named:
+        advice = "; print report.html from a browser" * (suffix == ".pdf")
+        raise UsageError(f"a report is written as .html, .md, .json or .ocsf, not as {suffix}{advice}")
+    if asked is not None:
+        raise UsageError(f"--format {asked} does not fit the name {target}; end it in {_SUFFIXES[asked][0]}")
+    return named[0]
+
+
+def _refuse_question(inquiry: Inquiry, when: str) -> None:
+    if idle := [name for name in inquiry.changed() if name not in ("log", "accept_edited")]:
+        raise UsageError(f"{flag_of(idle[0])} does nothing {when}")
 
 
 def init_manifest(
     source: Source, output: Path | str | None = None, inquiry: Inquiry = Inquiry(), *, force: bool = False
 ) -> bytes:
     """Return a commented manifest that lists a log's clients, and write it if there is an output."""
+    _refuse_question(inquiry, "with --init")
+    if output is not None and Path(output).suffix.lower() not in (".toml", ""):
+        raise UsageError(f"a manifest is written as .toml, not as {Path(output).suffix}")
     findings, log = open_source(source, inquiry.log, accept_edited=inquiry.accept_edited)
     with log:
         raw = starter_manifest(sorted(log.clients(), key=natural_order)).encode()
@@ -110,7 +142,7 @@ def declaration_of(audit: Audit, log: RoundLog) -> Declaration:
 
 def render(facts: Facts, case: CaseFile | None, declaration: Declaration, audit: Audit, format: Format) -> Written:
     """Return the report on an open log, and on its case if there are samples."""
-    naming = Naming(facts.log, pseudonymise=audit.pseudonymise)
+    naming = Naming.of(facts.log, pseudonymise=audit.pseudonymise)
     report = gather(facts, declaration.files, naming)
     if format in ("json", "ocsf"):
         return Written(report, _as_json(report if format == "json" else list(ocsf_events(report))))

@@ -1,8 +1,11 @@
 import re
+import shlex
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
+from flaudit.cli.commands import JOBS, name_of
 from flaudit.cli.main import app
 from flaudit.errors import UsageError
 from flaudit.stages.settings import Attribution, Detection, Inquiry, Judgement, Remedy
@@ -32,6 +35,11 @@ def run(words):
         ("repair --model-out m.pt --rho 1", "--rho needs --method subtract"),
         ("repair --model-out m.pt --method subtract --skew -0.07", "--skew needs --method fast-fedul"),
         ("repair --model-out m.pt --method subtract --alpha 0.01", "--alpha does nothing with --method subtract"),
+        ("attribute --force", "--force does nothing"),
+        ("compliance-report --init --fail-on-findings", "--init"),
+        ("compliance-report --init --sample trap.pt", "--sample does nothing with --init"),
+        ("compliance-report --init -o manifest.json", ".toml"),
+        ("investigate -o case --pseudonymise --json", "real ids"),
     ],
 )
 def test_option_without_effect_is_refused_even_at_its_default(words, message):
@@ -52,6 +60,23 @@ def test_option_without_effect_is_refused_even_at_its_default(words, message):
 def test_option_with_effect_passes(words):
     with pytest.raises(FileNotFoundError):
         run(words)
+
+
+@pytest.mark.parametrize("words", ["similarity --reference clean.npz", "detect-rounds --clients 3"])
+def test_command_does_not_offer_what_it_never_uses(words):
+    assert run(words).exit_code == 2
+
+
+def test_help_is_plain_and_each_example_parses():
+    program, listing = typer.main.get_command(app), CliRunner().invoke(app, "--help").output
+    for job, commands in JOBS.items():
+        for command, arguments in commands.items():
+            name = name_of(command)
+            text = CliRunner().invoke(app, [name, "--help"]).output
+            assert "\\" not in text
+            assert f"flaudit {name} {arguments}" in text
+            assert f"flaudit {name} {arguments}" in listing.partition(job)[2].partition("\n\n")[0]
+            program.commands[name].make_context(name, shlex.split(arguments.partition(">")[0]))
 
 
 def test_python_refuses_the_same_options():

@@ -28,7 +28,9 @@ def test_each_stage_copies_what_came_in(piped):
 
 
 def test_investigate_equals_the_pipe_whatever_the_cache_and_threads(piped, incident, shell, tmp_path):
-    result = shell(f"flaudit investigate {incident.log} --sample {incident.trap} -o case --cache-dir new --threads 3")
+    result = shell(
+        f"flaudit investigate {incident.log} --sample {incident.trap} -o case --cache-dir new --threads 3 --json"
+    )
     assert result.stdout == (tmp_path / "case/findings.jsonl").read_text()
     moved = result.stdout.replace("case/repaired.safetensors", "fixed.safetensors")
     assert moved.splitlines()[:-1] == (piped / "case.jsonl").read_text().splitlines()[:-1]
@@ -101,3 +103,21 @@ def test_validate_and_info_give_one_json_object(piped, incident, shell):
     info = json.loads(shell(f"flaudit info {incident.log}").stdout)
     assert (validation["valid"], validation["replayed_rounds"]) == (True, 62)
     assert (info["digest"], info["updates"]) == (digest, 620)
+
+
+def test_investigate_gives_any_reader_the_summary_and_flaudit_can_go_on_from_it(piped, incident, shell, tmp_path):
+    scored = shell(
+        f"flaudit investigate {piped}/clients.jsonl -o 'the case' --pseudonymise | tee shown.txt |"
+        f" flaudit evaluate --truth {incident.truth}"
+    )
+    shown, stream = (tmp_path / "shown.txt").read_text(), tmp_path / "the case/findings.jsonl"
+    named = {line.partition(" ")[0] for line in shown.splitlines()}
+    assert scored.stdout.startswith("".join(stream.read_text().splitlines(keepends=True)[:-1]))
+    assert "Verdict: BACKDOOR" in shown
+    assert shown.count("\n") < 30
+    assert sum(name.startswith("P-") for name in named) == len(incident.attackers)
+    assert not named & incident.attackers
+    assert str(incident.folder) not in shown
+    assert stream.stat().st_mode & 0o077 == 0
+    stream.write_bytes((piped / "clients.jsonl").read_bytes())
+    assert "moved or changed" in shell("flaudit attribute shown.txt", 3).stderr

@@ -9,8 +9,8 @@ import traceback
 
 import flaudit.convert.run
 import flaudit.report.figures.charts
-import flaudit.report.figures.pictures  # noqa: F401
-import flaudit.report.investigation
+import flaudit.report.figures.pictures
+import flaudit.report.investigation  # noqa: F401
 from flaudit.cli.main import main
 
 calls = 0

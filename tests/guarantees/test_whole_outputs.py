@@ -87,3 +87,40 @@ def test_closed_output_is_a_failure_and_messages_never_take_its_place(here, shel
 def test_name_that_no_stream_can_hold_is_refused_before_any_work(flaudit, out):
     assert "not UTF-8" in flaudit("convert log -o out/\udcfe.h5", 2)
     assert list(out.iterdir()) == []
+
+
+@pytest.mark.parametrize("command", WRITERS[:2])
+def test_next_run_clears_what_a_killed_one_left(flaudit, out, command):
+    calls = int(flaudit(command, watched="out").rpartition("\n")[2])
+    empty(out)
+    flaudit(command, -signal.SIGKILL, "out", calls // 2)
+    assert list(out.glob(".*"))
+    flaudit(command)
+    assert not list(out.glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("command", "last_step"),
+    [
+        ("investigate findings.jsonl -o out/new", "flaudit.report.investigation.render"),
+        ("investigate findings.jsonl -o out --force", "flaudit.report.investigation.render"),
+        ("repair findings.jsonl --model-out out/repaired.safetensors --force", "flaudit.cli.pipe.write_bytes"),
+    ],
+)
+def test_signal_after_the_repair_puts_everything_back(out, command, last_step):
+    earlier = dict.fromkeys(("findings.jsonl", "repaired.safetensors", "report.html"), "earlier")
+    for name, text in earlier.items():
+        (out / name).write_text(text)
+    program = f"""
+import pathlib, signal, unittest.mock
+from flaudit.cli.main import main
+
+def stop(*_):
+    assert any(model.stat().st_size > 100 for model in pathlib.Path("out").rglob("repaired.safetensors"))
+    signal.raise_signal(signal.SIGTERM)
+
+with unittest.mock.patch("{last_step}", stop):
+    main()
+"""
+    job = subprocess.run([sys.executable, "-c", program, *command.split()], stdout=subprocess.DEVNULL, check=False)
+    assert (job.returncode, {path.name: path.read_text() for path in out.iterdir()}) == (143, earlier)

@@ -108,6 +108,8 @@ def test_ocsf_events_fit_the_models(case, sample):
     assert detection.finding_info.attacks[0].sub_technique.uid == "AML.T0018.000"
     assert {one.uid for one in detection.resources} == {"30", "73", "79"}
     assert sum(one.compliance.status_id.name == "Fail" for one in checks) == 8
+    captions = {(event["compliance"]["status_id"], event["compliance"]["status"]) for event in others}
+    assert {pair for pair in captions if pair[0] != 99} == {(0, "Unknown"), (3, "Fail")}
     assert len({one.finding_info.uid for one in checks}) == len(checks)
 
 
@@ -252,9 +254,37 @@ def test_failed_repair_and_edit_are_on_the_first_page(case, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["findings.jsonl", "repaired.safetensors", "log.h5"])
-def test_report_never_replaces_evidence(case, name):
+def test_report_never_replaces_evidence(case, name, tmp_path):
+    (link := tmp_path / "report.html").symlink_to(case / name)
     with pytest.raises(UsageError, match="input"):
-        compliance_report(case / "findings.jsonl", case / name, force=True)
+        compliance_report(case / "findings.jsonl", link, force=True)
+
+
+@pytest.mark.parametrize(("name", "format"), [("a.docx", None), ("a.pdf", "html"), ("a.txt", None), ("a.html", "json")])
+def test_name_that_promises_another_format_is_refused(sample, tmp_path, name, format):
+    with pytest.raises(UsageError, match=name[1:]):
+        compliance_report(sample.log, tmp_path / name, format=format)
+
+
+def test_routine_audit_refuses_options_about_a_sample(sample):
+    with pytest.raises(UsageError, match="--released does nothing without --sample"):
+        compliance_report(sample.log, inquiry=Inquiry(released=3))
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        'clients.partner-5.country = "nowhere"',
+        'clients."PARTNER-5" = {}',
+        'requests = [{kind = "opt-out", client = "partner-o\'x", received = 2026-06-01}]',
+    ],
+)
+def test_errors_name_no_client_when_pseudonymising(hostile, tmp_path, manifest):
+    (tmp_path / "manifest.toml").write_text(manifest)
+    for pseudonymise in (False, True):
+        with pytest.raises(InvalidInputError, match=r"manifest\.toml: ") as caught:
+            compliance_report(hostile[0], audit=Audit(manifest=tmp_path / "manifest.toml", pseudonymise=pseudonymise))
+        assert ("partner-" in str(caught.value).lower()) != pseudonymise
 
 
 def test_page_stays_short_with_ten_thousand_suspects(sample):

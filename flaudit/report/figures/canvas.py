@@ -14,10 +14,10 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 
 from flaudit.report.blocks import Paragraph, Picture
-from flaudit.support.wording import printable
+from flaudit.report.figures.lettering import lettered
 
 INK, RED, GREY, BLUE = "#1b2430", "#c1272d", "#8793a3", "#1d4e89"
-_WIDTH, _MAX_LABEL = 8.0, 16
+_WIDTH, _LEFT = 8.0, 0.15
 _STYLE = {
     "svg.hashsalt": "flaudit",
     "svg.fonttype": "none",  # The browser sets the text, so ids in any script can be read.
@@ -53,17 +53,21 @@ Panel = Chart | Paragraph
 
 def as_svg(height: float, draw: Callable[[Figure], None]) -> bytes:
     """Return a figure of the page's width and this height in inches."""
-    with _own_style():
+    with _own_style("svg"):
         figure = Figure(figsize=(_WIDTH, height))
-        figure.subplots_adjust(left=0.15, right=0.98, bottom=0.45 / height, top=1 - 0.25 / height)
+        figure.subplots_adjust(left=_LEFT, right=0.98, bottom=0.45 / height, top=1 - 0.25 / height)
         draw(figure)
+        widths = [
+            tick.get_window_extent().width for axes in figure.axes if axes.axison for tick in axes.get_yticklabels()
+        ]
+        figure.subplots_adjust(left=max(_LEFT, round(max(widths, default=0) / figure.bbox.width + 0.03, 2)))
         return _saved(figure, "svg")
 
 
 def as_sheet(panels: Sequence[Panel], format: str) -> bytes:
     """Return panels one under another, with their titles and captions, as `svg`, `png` or `pdf`."""
-    heights = [one.height + 0.7 if isinstance(one, Chart) else 0.4 for one in panels]
-    with _own_style():
+    heights = [panel.height + 0.7 if isinstance(panel, Chart) else 0.4 for panel in panels]
+    with _own_style(format):
         figure = Figure(figsize=(_WIDTH, sum(heights)), layout="constrained")
         parts = figure.subfigures(len(panels), squeeze=False, height_ratios=heights).flat
         for panel, part in zip(panels, parts, strict=True):
@@ -72,7 +76,8 @@ def as_sheet(panels: Sequence[Panel], format: str) -> bytes:
                 part.supxlabel(textwrap.fill(panel.caption, 130), fontsize=8)
                 panel.draw(part)
             else:
-                part.text(0.5, 0.5, textwrap.fill(printable(panel.text), 120), ha="center", va="center")
+                text, families = lettered(panel.text)
+                part.text(0.5, 0.5, textwrap.fill(text, 120), ha="center", va="center", fontfamily=families)
         _fix_layout(figure)
         return _saved(figure, format)
 
@@ -87,17 +92,12 @@ def over_rounds(axes: Axes, marked: Sequence[range]) -> Axes:
     return axes
 
 
-def label(text: str) -> str:
-    """Return a name that fits beside an axis. Long ids mostly differ at their ends, so both are kept."""
-    text = printable(text)
-    return text if len(text) <= _MAX_LABEL else f"{text[:7]}\N{HORIZONTAL ELLIPSIS}{text[-8:]}"
-
-
 @contextmanager
-def _own_style() -> Iterator[None]:
+def _own_style(format: str) -> Iterator[None]:
     """Set the user's own matplotlib settings aside."""
-    with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+    with matplotlib.style.context(_STYLE | {"savefig.format": format}, after_reset=True), warnings.catch_warnings():
+        if format == "svg":  # The viewer sets its text.
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
 
 

@@ -12,7 +12,8 @@ from matplotlib.ticker import MaxNLocator
 from flaudit.compliance.facts import Facts
 from flaudit.findings.schema import ClientFinding, Similarity, UpdateFinding
 from flaudit.report.blocks import Paragraph
-from flaudit.report.figures.canvas import BLUE, GREY, INK, RED, Chart, Panel, label
+from flaudit.report.figures.canvas import BLUE, GREY, INK, RED, Chart, Panel
+from flaudit.report.figures.lettering import name_rows
 from flaudit.report.figures.series import timeline
 from flaudit.report.naming import Naming, natural_order
 from flaudit.support.wording import counted
@@ -24,7 +25,7 @@ _SCALE_TOP = 20.0  # At least; otherwise the highest of some innocent scores wou
 def charts(facts: Facts, naming: Naming) -> Iterator[Panel]:
     """Yield each chart, or a sentence on why there is none."""
     strongest = sorted(facts.suspects, key=lambda one: -one.score)[:_MAX_NAMED]
-    named = {one.client: label(naming.client(one.client)) for one in strongest}
+    named = {one.client: naming.client(one.client) for one in strongest}
     if facts.verdict is not None:
         attacks = facts.findings.flagged_spans if facts.attack_rounds else ()
         yield timeline(facts.findings.each(Similarity), attacks)
@@ -65,7 +66,7 @@ def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
         image = axes.imshow(grid, colours, aspect="auto", interpolation="none", extent=extent, vmin=0, vmax=limit)
         ticks = {(at + 0.5) * thickness: name for at, name in enumerate(named.values())}
         ticks[top + height / 2] = counted(len(others), "other" if named else "client")
-        axes.set_yticks(list(ticks), list(ticks.values()))
+        name_rows(axes, ticks)
         axes.axhline(top, color=INK, linewidth=0.6)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if has_scores:
@@ -94,7 +95,7 @@ def _against_the_rest(facts: Facts, named: dict[str, str]) -> Panel:
         for is_flagged, points in sorted(dots.items()):
             colour, marker = (RED, "D") if is_flagged else (GREY, "o")
             axes.plot(*zip(*sorted(points), strict=True), marker, color=colour, markersize=5, alpha=0.75)
-        axes.set_yticks(range(len(rows) + 1), [*named.values(), "All unflagged"])
+        name_rows(axes, dict(enumerate([*named.values(), "All unflagged"])))
         axes.grid(axis="y", color="#d9dee5")
 
     caption = f"Each mark is {'an update' if is_by_update else 'a client'}; the flagged ones are red diamonds."
