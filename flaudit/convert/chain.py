@@ -53,14 +53,14 @@ def chain_of(found: list[Found]) -> Chain:
         RuleError: The run record is lost or was altered.
     """
     rounds = _by_digest(Round, found)
-    seal = next(iter(_by_digest(Seal, [one for one in found if one.name in (None, names.SEAL)]).values()), None)
+    seal = next(iter(_by_digest(Seal, [text for text in found if text.name in (None, names.SEAL)]).values()), None)
     named = {record.previous for record in rounds.values()} | ({seal.sha256} if seal else set())
-    misplaced = {_digest(one.raw) for one in found if (record := rounds.get(_digest(one.raw))) and _moved(one, record)}
+    misplaced = {digest for text in found if (digest := _digest(text.raw)) in rounds and _moved(text, rounds[digest])}
     run_digest, run = _run_of(found, named)
     layout, numbers = check_run(run), sorted({record.round for record in rounds.values()})
     # An earliest record that looks like a starting model must name the run record.
-    starts = (one for one in rounds.values() if one.round == numbers[0])
-    if run_digest not in named and any(one.round == 0 or (one.model and not one.participants) for one in starts):
+    starts = (start for start in rounds.values() if start.round == numbers[0])
+    if run_digest not in named and any(not start.round or (start.model and not start.participants) for start in starts):
         raise RuleError("RL-009", "the run record was altered, and no round can be read without it")
     after_gap = {record.round for record in rounds.values() if record.gap}
     succeeded = {before for before, after in pairwise(numbers) if after == before + 1 or after in after_gap}
@@ -69,7 +69,7 @@ def chain_of(found: list[Found]) -> Chain:
         is_contradicted = record.round in succeeded or (seal is not None and record.round >= seal.round)
         if digest in named or not (is_contradicted or digest in misplaced):
             with suppress(RuleError):
-                check_round(record, layout, is_first=False)
+                check_round(record, layout, is_first=False, version=run.version)
                 if digest in named or record.round not in kept:
                     kept[record.round] = digest, record
     digests = {run_digest} | {digest for digest, _ in kept.values()}
@@ -94,7 +94,7 @@ def _by_digest(kind: type[AnyRecord], found: list[Found]) -> dict[str, AnyRecord
 
 
 def _run_of(found: list[Found], named: set[str]) -> tuple[str, Run]:
-    for _, raw in sorted(found, key=lambda one: _digest(one.raw) not in named):
+    for _, raw in sorted(found, key=lambda text: _digest(text.raw) not in named):
         with suppress(RuleError):
             return _digest(raw), parse_run(raw)
     raise RuleError("RL-001", "the run record is lost or damaged, and no round can be read without it")

@@ -1,13 +1,14 @@
 """Converting a folder of state dicts, one file at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flaudit import __version__
+from flaudit.convert.contents import Checkpoint
 from flaudit.convert.declarations import aggregation_of, preprocessing_of
 from flaudit.convert.formats import load_checkpoint
 from flaudit.convert.inventory import Inventory
@@ -15,15 +16,29 @@ from flaudit.convert.settings import Conversion
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.model.adoption import preamble_at
 from flaudit.model.arrayfiles import load_array
+from flaudit.model.export import manifest_of
 from flaudit.model.factory import build_module
-from flaudit.model.tensors import to_numpy
-from flaudit.roundlog import Layout, LogWriter, State, create_log
+from flaudit.model.fitting import check_repeatable
+from flaudit.roundlog import Layout, State, create_log
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.intake import Intake, under_own_names
 from flaudit.roundlog.open_round import OpenRound, Reply, delta_of
-from flaudit.roundlog.tensor_names import guess_manifest, match_names
+from flaudit.roundlog.schema import Tensor
+from flaudit.roundlog.tensor_names import guess_manifest, match_tensors
 from flaudit.roundlog.writer import Preamble
 from flaudit.support.progress import tracked
+
+
+class Reading(NamedTuple):
+    """One way in which the server may have weighted the clients. Replay decides between them.
+
+    Attributes:
+        by_count: Whether the numbers of examples in the clients' files were their weights.
+        by_tensor: Whether each tensor was averaged over only the clients who sent it.
+    """
+
+    by_count: bool
+    by_tensor: bool = False
 
 
 class CheckpointFolder:
@@ -33,7 +48,7 @@ class CheckpointFolder:
         inventory: Which file is what.
         preamble: The run record.
         layout: Where each tensor lies in the vectors.
-        names: The model's name for each tensor in the first file.
+        names: For each tensor in the first file, the name of its array there and its name in the model.
     """
 
     def __init__(self, folder: Path, settings: Conversion) -> None:
@@ -42,52 +57,124 @@ class CheckpointFolder:
         if settings.model is None and (settings.mean or settings.std):
             raise UsageError("--mean and --std need --model and --example")
         self.settings, self.inventory = settings, Inventory(folder, settings)
-        first = self.inventory.globals[self.inventory.rounds[0]]
-        named = load_checkpoint(first, settings.key)
-        with _blaming(first):
-            self.preamble = self._describe(named)
+        path = self.inventory.globals[self.inventory.rounds[0]]
+        first = load_checkpoint(path, settings.key).arrays
+        with _blaming(path):
+            self.preamble, self._tensors = self._describe(first)
             self.layout = Layout(self.preamble.run.tensors)
-        self.names = match_names(named, self.layout.tensors)
-        if renamed := {found: own for found, own in self.names.items() if found != own}:
+        match = match_tensors({name: values.shape for name, values in first.items()}, self._tensors)
+        self.names = [(found, tensor.name) for found, held in match.items() for tensor in held]
+        if renamed := {
+            found: held[0].name for found, held in match.items() if len(held) == 1 and found != held[0].name
+        }:
             self.preamble.run.source["renamed"] = dict(renamed)
         self._intake = Intake(self.layout, self.preamble.frozen)
+        self._parameters = {tensor.name for tensor in self.layout.tensors if tensor.role == "parameter"}
+        self._has_counts = False
+        # What the clients' files turned out to hold, by round and client.
+        self._counts: dict[int, dict[str, float | None]] = {}
+        self._omitted: dict[int, dict[str, frozenset[str]]] = {}
 
-    def model(self, number: int) -> State:
-        """Return a global model."""
+    def readings(self) -> Iterator[Reading]:
+        """Yield each way in which the server may have weighted the clients, going by the files written so far."""
+        rule, inventory = self.preamble.run.aggregation, self.inventory
+        has_step = any({number - 1, number} <= inventory.globals.keys() for number in inventory.clients)
+        can_tell = has_step and rule.can_replay and rule.rule == "mean"
+        yield Reading(by_count=can_tell and inventory.table is None)
+        weightings = [True, False] if self._has_counts else [False]
+        yield from map(Reading, weightings[1:])
+        if can_tell and any(len({*omitted.values()}) > 1 for omitted in self._omitted.values()):
+            yield from (Reading(by_count, by_tensor=True) for by_count in weightings)
+
+    def model(self, number: int, before: State | None = None) -> tuple[State, list[str]]:
+        """Return a global model, and the tensors that its file lacks, which are as in `before`."""
         path = self.inventory.globals[number]
-        named = load_checkpoint(path, self.settings.key)
+        found = load_checkpoint(path, self.settings.key).arrays
         with _blaming(path):
-            return self._intake.model(named)
+            named = under_own_names(found, self._tensors)
+            return self._intake.model(named, before), self._intake.omitted(named)
 
-    def sent(self, path: Path) -> AnyArray:
-        """Return the vector in a client's file."""
-        named = load_checkpoint(path, self.settings.key)
-        with _blaming(path):
-            return self._intake.update(named)
-
-    def write(self, output: Path) -> None:
+    def write(self, output: Path, reading: Reading) -> None:
         """Write the log."""
         with create_log(output, self.preamble) as writer:
-            before: State | None = None
+            before = latest = None
             for number in tracked(self.inventory.rounds, "converting", len(self.inventory.rounds)):
-                before = self._write_round(writer, number, before)
+                current, after = OpenRound(writer, self.preamble.run.aggregation, number), None
+                self._add_clients(current, before, reading)
+                notes = [] if latest else self._supplied()
+                if number in self.inventory.globals:
+                    after, lacking = self.model(number, latest)
+                    notes += [f"the global model lacks {_some(lacking)}, taken as unchanged"] if lacking else []
+                current.source |= {"notes": [*notes]} if notes else {}
+                rows = (self.inventory.table or {}).get(number, {}).values()
+                current.commit(before, after, max((row.time for row in rows if row.time), default=None))
+                before, latest = after, after or latest
 
-    def _write_round(self, writer: LogWriter, number: int, before: State | None) -> State | None:
+    def sent(self, path: Path) -> Checkpoint:
+        """Return a client's file, under the model's names."""
+        found, examples = load_checkpoint(path, self.settings.key)
+        with _blaming(path):
+            return Checkpoint(under_own_names(found, self._tensors, may_have_more=True), examples)
+
+    def _add_clients(self, current: OpenRound, before: State | None, reading: Reading) -> None:
+        number = current.number
         files, rows = self.inventory.clients.get(number, {}), (self.inventory.table or {}).get(number, {})
-        current = OpenRound(writer, self.preamble.run.aggregation, number)
+        counts, omitted = self._counts.setdefault(number, {}), self._omitted.setdefault(number, {})
         for client in sorted({*files, *rows}):
-            claim = rows[client].weight if rows else None
-            current.replies[client] = Reply("rejected" if claim == 0 else "aggregated", claim)
-            if client in rows:
-                current.replies[client].metrics = rows[client].metrics or {}
-            if client in files:
-                start = before.values if before else np.empty(0)  # The inventory has seen to it for weights.
-                current.store(client, delta_of(self.sent(files[client]), self.settings.payload or "delta", start))
-        after = self.model(number) if number in self.inventory.globals else None
-        current.commit(before, after, max((row.time for row in rows.values() if row.time), default=None))
-        return after
+            claim, _, metrics = rows.get(client, (None, None, None))
+            current.add(client, Reply("rejected" if claim == 0 else "aggregated", claim, metrics=metrics or {}))
+        gains = self._gains(current, reading) if reading.by_tensor else {}
+        current.source |= {"tensor_gains": dict(gains)} if gains else {}
+        for client, path in sorted(files.items()):
+            named, counts[client] = self.sent(path)
+            omitted[client] = frozenset(self._intake.omitted(named))
+            with _blaming(path):
+                current.store(client, self._delta(named, before, gains))
+        if reading.by_count and any(counts.values()) and None not in counts.values():
+            self._has_counts = True
+            for client, count in counts.items():
+                current.replies[client].claim = count
 
-    def _describe(self, named: dict[str, AnyArray]) -> Preamble:
+    def _gains(self, current: OpenRound, reading: Reading) -> dict[str, float]:
+        """Return the factor by which a tensor counts for more, if only some of the clients sent it."""
+        counts, omitted = self._counts[current.number], self._omitted[current.number]
+        claims = {client: 1.0 if reply.claim is None else reply.claim for client, reply in current.replies.items()}
+        claims |= {client: count for client, count in counts.items() if reading.by_count and count is not None}
+        total, gains = sum(claims.values()), {}
+        for name in sorted(frozenset().union(*omitted.values())):
+            if sent := sum(claim for client, claim in claims.items() if name not in omitted.get(client, ())):
+                gains[name] = total / sent
+        return gains
+
+    def _delta(self, named: dict[str, AnyArray], before: State | None, gains: dict[str, float]) -> AnyArray:
+        payload, nothing = self.settings.payload or "delta", np.zeros(self.layout.size, np.float16)
+        start = before.values if before and payload == "weights" else nothing  # The inventory has seen to it.
+        types = {values.dtype for name, values in named.items() if name in self._parameters}
+        if not types:
+            raise InvalidInputError("it holds none of the parameters that the global models hold")
+        delta = delta_of(self._intake.update(named, start), payload, start)
+        with np.errstate(over="ignore"):
+            for name, gain in gains.items():
+                delta[self.layout.spans[name]] *= gain
+            # The type tells replay how coarsely the file was rounded, where the global models' type does not.
+            is_coarser = len(types) == 1 and min(types).itemsize < min(4, before.values.itemsize if before else 4)
+            return delta.astype(min(types)) if is_coarser else delta
+
+    def _supplied(self) -> list[str]:
+        """Return a note if layers that every site trains for itself had to be taken from the model."""
+        frozen = {tensor.name for tensor in self.layout.tensors if tensor.role == "frozen"}
+        bases = {tensor.name.rpartition(".")[0] for tensor in self._tensors if tensor.role == "frozen"}
+        local = [
+            tensor.name
+            for tensor in self._tensors
+            if tensor.name in frozen and tensor.role != "counter" and tensor.name.rpartition(".")[0] not in bases
+        ]
+        if not local:
+            return []
+        return [f"the files lack {_some(local)}, taken from --model; a site's own values may give other answers"]
+
+    def _describe(self, first: dict[str, AnyArray]) -> tuple[Preamble, Sequence[Tensor]]:
+        """Return the run record, and the tensors with the roles that they had in training."""
         settings = self.settings
         source = {"writer": f"flaudit {__version__} convert", "global": settings.global_, "client": settings.client}
         facts: dict[str, Any] = {
@@ -97,17 +184,27 @@ class CheckpointFolder:
             "source": source | {"preset": settings.preset, "payload": settings.payload},
         }
         if settings.model is None or settings.example is None:
-            return Preamble.without_module(guess_manifest(named), **facts)
-        preamble = preamble_at(build_module(settings.model), named, load_array(settings.example), **facts)
-        if base := preamble.frozen.keys() - under_own_names(named, preamble.run.tensors).keys():
-            again = build_module(settings.model).state_dict()
-            for name in sorted(base):
-                if not np.array_equal(to_numpy(again[name]), preamble.frozen[name]):
-                    raise InvalidInputError(
-                        f"it lacks the frozen tensor {name!r}, which --model sets at random; "
-                        "the factory must load the base model that the clients used"
-                    )
-        return preamble
+            tensors = guess_manifest(first)
+            if all(map(_is_widened, first.values())):
+                narrow = {"dtype": "float32"}
+                tensors = [
+                    tensor.model_copy(update=narrow) if tensor.dtype == "float64" else tensor for tensor in tensors
+                ]
+            return Preamble.without_module(tensors, **facts), tensors
+        module = build_module(settings.model)
+        preamble, tensors = preamble_at(module, first, load_array(settings.example), **facts), manifest_of(module)
+        check_repeatable(module, settings.model, preamble.frozen.keys() - under_own_names(first, tensors).keys())
+        return preamble, tensors
+
+
+def _is_widened(values: AnyArray) -> bool:
+    """Return whether float32 holds all that there is, as when NumPy has joined or averaged a model's tensors."""
+    with np.errstate(over="ignore"):
+        return values.dtype != np.float64 or np.array_equal(values, values.astype(np.float32))
+
+
+def _some(names: Sequence[str]) -> str:
+    return f"the tensor {names[0]!r}" + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What the operator declared about a run, as the log's records."""
 
+import unicodedata
 from collections.abc import Mapping
 
 from flaudit.aggregation import Aggregation
@@ -23,7 +24,8 @@ def aggregation_of(settings: Conversion, known: Aggregation = Aggregation()) -> 
         "momentum": settings.server_momentum,
         "optimizer": None if settings.server_momentum is None else "momentum" if settings.server_momentum else "sgd",
     }
-    return Aggregation.model_validate(known.model_dump() | {key: one for key, one in given.items() if one is not None})
+    declared = {name: value for name, value in given.items() if value is not None}
+    return Aggregation.model_validate(known.model_dump() | declared)
 
 
 def preprocessing_of(settings: Conversion) -> Preprocessing | None:
@@ -37,7 +39,7 @@ def preprocessing_of(settings: Conversion) -> Preprocessing | None:
 
 def aliases_of(settings: Conversion) -> Mapping[str, str]:
     """Return the name for each id that has one."""
-    pairs = [text.rpartition("=")[::2] for text in settings.alias or ()]
+    pairs = [unicodedata.normalize("NFC", text).rpartition("=")[::2] for text in settings.alias or ()]
     if not all(all(pair) for pair in pairs):
         raise UsageError("--alias must be written ID=NAME")
     return dict(pairs)

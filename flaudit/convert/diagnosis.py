@@ -8,9 +8,10 @@ import numpy as np
 
 from flaudit.aggregation import Aggregation, Vector
 from flaudit.convert.checkpoints import CheckpointFolder
+from flaudit.roundlog.intake import Intake
 from flaudit.roundlog.open_round import Payload, delta_of
 from flaudit.roundlog.replay import Replay, excerpt, length
-from flaudit.roundlog.schema import Array, Participant, Round
+from flaudit.roundlog.schema import Participant, Round
 
 _PAYLOADS = {"weights": "full weights", "delta": "deltas, new minus old", "negative-delta": "deltas, old minus new"}
 _SHOWN = 8
@@ -24,30 +25,37 @@ def diagnose(folder: CheckpointFolder, record: Round) -> str:
     """Return the smallest change of the options under which a round would replay, in plain words."""
     files = folder.inventory.clients[record.round]
     clients, count = sorted(files), folder.layout.parameter_count
-    sent = [excerpt(folder.sent(files[client])[:count]) for client in clients]
-    weights = {one.client: one.weight or 0.0 for one in record.participants or ()}
-    numbers = [one for one in range(record.round - 2, record.round + 2) if one in folder.inventory.globals]
-    models = {number: excerpt(folder.model(number).values[:count]) for number in numbers}
+    intake, unknown = Intake(folder.layout, {}), np.full(folder.layout.size, np.nan, np.float32)
+    sent = [excerpt(intake.update(folder.sent(files[client]).arrays, unknown)[:count]) for client in clients]
+    weights = {participant.client: participant.weight or 0.0 for participant in record.participants or ()}
+    models, latest = {}, folder.model(folder.inventory.rounds[0])[0]
+    for number in filter(folder.inventory.globals.__contains__, range(record.round - 2, record.round + 2)):
+        latest = folder.model(number, latest)[0]
+        models[number] = excerpt(latest.values[:count])
     readings: list[list[str]] = []
     for shift, payload in product((0, 1, -1), get_args(Payload)):
         if not {record.round + shift - 1, record.round + shift} <= models.keys():
             continue
         start, end = models[record.round + shift - 1], models[record.round + shift]
-        trial = _Trial(folder, [delta_of(one, payload, start) for one in sent], start, end)
+        updates = [np.where(np.isnan(values), 0, delta_of(values, payload, start)) for values in sent]
+        trial = _Trial(folder, record, updates, start, end)
         changes = []
         if payload != folder.settings.payload:
             changes.append(f"these look like {_PAYLOADS[payload]}: use --payload {payload}")
         if shift:
             changes.append(f"the rounds look shifted: use --client-offset {folder.settings.client_offset + shift}")
         readings += [changes + rest for rest in trial.repairs(clients, [weights[client] for client in clients])]
-    simplest = min((one for one in readings if one), key=len, default=[_NO_READING])
+    simplest = min(filter(None, readings), key=len, default=[_NO_READING])
     return ", and ".join(simplest)
 
 
 class _Trial:
     """One reading of a round's files, on an excerpt of their coordinates."""
 
-    def __init__(self, folder: CheckpointFolder, updates: Sequence[Vector], start: Vector, end: Vector) -> None:
+    def __init__(
+        self, folder: CheckpointFolder, record: Round, updates: Sequence[Vector], start: Vector, end: Vector
+    ) -> None:
+        self._record = record
         self._layout, self._declared = folder.layout, folder.preamble.run.aggregation
         self._updates, self._step, self._scale = updates, delta_of(end, "weights", start), length(end)
 
@@ -67,9 +75,9 @@ class _Trial:
                 yield _advice(clients, declared, (solved / total).tolist(), total)
 
     def _fits(self, rule: Aggregation, weights: Sequence[float]) -> bool:
-        stored = Array(dtype="float32", shape=(), sha256="0" * 64)
-        participants = [Participant(client="any", weight=weight, update=stored) for weight in weights]
-        record = Round(round=1, previous=stored.sha256, participants=participants)
+        stored = self._record.updates[0][1].update  # Its type, like the model's, sets the rounding error.
+        participants = tuple(Participant(client="any", weight=weight, update=stored) for weight in weights)
+        record = self._record.model_copy(update={"round": 1, "participants": participants})
         replay = Replay(rule, self._layout, 0, len(self._step))
         residual = replay.residual(record, self._updates.__getitem__, self._step, self._scale)
         return residual is not None and residual.passes

@@ -1,6 +1,5 @@
 """Which file is what: a conversion's templates and table, applied to a folder. No checkpoint is opened."""
 
-import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +11,7 @@ from flaudit.convert.templates import find_files, matching_files
 from flaudit.errors import InvalidInputError, UsageError
 
 Entry = TypeVar("Entry")
-_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".npz", ".safetensors")
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".npy", ".npz", ".safetensors")
 _LAST_ROUND = 10**9 - 1
 
 
@@ -57,7 +56,7 @@ class Inventory:
         """Return the folder's other checkpoints, which a template may have missed."""
         used = {path.resolve() for path in [*self.files, self._settings.example] if path}
         found = (path for path in self._folder.rglob("[!.]*") if path.suffix.lower() in _CHECKPOINT_SUFFIXES)
-        return sorted(path for path in found if path.resolve() not in used)
+        return sorted(path for path in found if used.isdisjoint([path.resolve(), path.parent.resolve()]))
 
     def _find_globals(self) -> dict[int, Path]:
         settings = self._settings
@@ -75,8 +74,8 @@ class Inventory:
         return models
 
     def _find_preset(self, templates: Iterable[str]) -> dict[tuple[int, str], Path]:
-        series = {one: files for one in templates if (files := matching_files(self._folder, one))}
-        numbered = [one for one in series if "{round}" in one] or list(series)
+        series = {template: files for template in templates if (files := matching_files(self._folder, template))}
+        numbered = [template for template in series if "{round}" in template] or list(series)
         if len(numbered) != 1:
             names = " and ".join(map(repr, numbered)) or f"none of {', '.join(map(repr, templates))}"
             raise InvalidInputError(f"the files in {self._folder} match {names}; name the global models with --global")
@@ -97,9 +96,9 @@ class Inventory:
         listed = {client for rows in table.values() for client in rows}
         alike: dict[str, set[str]] = {}
         for client in filed | listed:
-            alike.setdefault(unicodedata.normalize("NFC", client).casefold(), set()).add(client)
+            alike.setdefault(client.casefold(), set()).add(client)
         names: dict[str, str] = {}
-        for group in (one for one in alike.values() if len(one) > 1 and not one <= filed):
+        for group in (group for group in alike.values() if len(group) > 1 and not group <= filed):
             if len(group & filed) != 1 or any(len(group & rows.keys()) > 1 for rows in table.values()):
                 raise InvalidInputError(
                     f"{self._settings.participation}: {' and '.join(map(repr, sorted(group)))} may be one client "

@@ -2,14 +2,17 @@
 
 import math
 import re
-from datetime import UTC, datetime
+import unicodedata
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
 from flaudit.errors import InvalidInputError
 from flaudit.support.tables import read_table
+from flaudit.support.times import parse_instant
 
 _REQUIRED = ("round", "client", "weight")
+_STAMPS = ("timestamp", "time_stamp", "datetime", "date_time")
 _METRICS = ("loss", "inference_loss", "accuracy")
 
 
@@ -32,11 +35,11 @@ def read_participation(path: Path) -> dict[int, dict[str, Row]]:
     table: dict[int, dict[str, Row]] = {}
     for line, cells in rows:
         try:
-            number, client = _round(cells.get("round", "")), cells.get("client", "")
+            number, client = _round(cells.get("round", "")), unicodedata.normalize("NFC", cells.get("client", ""))
             if not client or client in table.setdefault(number, {}):
                 raise ValueError(f"client {client!r} is empty, or listed twice in round {number}")
             weight = _weight(cells.get("weight", ""), decimal_mark)
-            table[number][client] = Row(weight, _time(cells.get("time", "")), _metrics(cells) or None)
+            table[number][client] = Row(weight, _time(cells), _metrics(cells) or None)
         except ValueError as error:
             raise InvalidInputError(f"{path}, line {line}: {error}") from error
     return table
@@ -76,7 +79,7 @@ def _weight(cell: str, decimal_mark: str) -> float:
 def _metrics(cells: dict[str, str]) -> dict[str, float]:
     """Return what the client reported. Such numbers are small, so a comma in one is a decimal mark."""
     numbers = {}
-    for name in (one for one in _METRICS if cells.get(one)):
+    for name in filter(cells.get, _METRICS):
         try:
             numbers[name] = float(cells[name].removesuffix("%").replace(",", ".")) / (100 if "%" in cells[name] else 1)
         except ValueError:
@@ -84,11 +87,8 @@ def _metrics(cells: dict[str, str]) -> dict[str, float]:
     return numbers
 
 
-def _time(cell: str) -> datetime | None:
-    if not cell:
-        return None
-    try:
-        time = datetime.fromisoformat(cell)
-    except ValueError:
-        raise ValueError(f"the time {cell!r} must be written like 2026-03-31T14:00:00Z") from None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
+def _time(cells: dict[str, str]) -> datetime | None:
+    """Return when the row was written. Beside a timestamp, a column called time may well be a duration."""
+    stamps = [cells[name] for name in _STAMPS if name in cells]
+    text = stamps[0] if stamps else f"{cells.get('date', '')} {cells.get('time', '')}".strip()
+    return parse_instant(text) if text else None

@@ -57,12 +57,12 @@ def _state(remains: Remains, record: Round) -> State | None:
 def _copy_round(remains: Remains, link: Link, writer: LogWriter) -> None:
     record, participants = link.record, list(link.record.participants or ())
     damaged = 0
-    for position, one in record.updates:
+    for position, participant in record.updates:
         stored = update_of(record, position)
         if stored and (values := remains.array(stored)) is not None:
             writer.put_update(record.round, position, values)
         else:
-            participants[position] = one.model_copy(update={"update": None})
+            participants[position] = participant.model_copy(update={"update": None})
             damaged += 1
     model = _state(remains, record)
     aggregate = remains.array(members_of(record)["aggregate"]) if record.aggregate else None
@@ -92,19 +92,20 @@ def _gap(link: Link, losses: list[str]) -> str | None:
 def _preamble(remains: Remains, chain: Chain, model: State, *, is_same_start: bool) -> Preamble:
     run = chain.run
     frozen, graph_arrays = frozen_of(run).values(), [*constants_of(run), *reference_of(run)]
-    arrays = {one.name: values for one in (*frozen, *graph_arrays) if (values := remains.array(one)) is not None}
-    if lost := [one.place for one in frozen if one.name not in arrays]:
+    wanted = (*frozen, *graph_arrays)
+    arrays = {stored.name: values for stored in wanted if (values := remains.array(stored)) is not None}
+    if lost := [stored.place for stored in frozen if stored.name not in arrays]:
         raise RuleError("RL-013", f"{lost[0]} is damaged, and no model is whole without it")
     source: dict[str, JsonValue] = run.source | {"salvaged_from": f"sha256:{chain.seal.sha256}" if chain.seal else None}
     preamble = Preamble(run.model_copy(update={"source": source}), arrays)
-    damaged = {one.name for one in graph_arrays} - set(arrays)
+    damaged = {stored.name for stored in graph_arrays} - set(arrays)
     if is_same_start and not damaged:
         return preamble
     if run.graph is not None and damaged <= {names.REFERENCE_OUTPUT}:
         return _with_new_reference(preamble, run.graph, chain.layout, model)
     source |= {NO_GRAPH: "the architecture was damaged"} if run.graph else {}
     bare = run.model_copy(update={"source": source, "graph": None, "reference": None})
-    return Preamble(bare, {one.name: arrays[one.name] for one in frozen})
+    return Preamble(bare, {stored.name: arrays[stored.name] for stored in frozen})
 
 
 def _with_new_reference(preamble: Preamble, graph: Graph, layout: Layout, model: State) -> Preamble:
@@ -115,7 +116,7 @@ def _with_new_reference(preamble: Preamble, graph: Graph, layout: Layout, model:
 
     run, arrays = preamble.run, preamble.arrays
     tensors = {name: for_analysis(values) for name, values in layout.unpack(model, preamble.frozen).items()}
-    inputs, constants = arrays[names.REFERENCE_INPUT], [arrays[one.name] for one in constants_of(run)]
+    inputs, constants = arrays[names.REFERENCE_INPUT], [arrays[stored.name] for stored in constants_of(run)]
     output = to_numpy(GraphFunction(graph, constants)(tensors, for_analysis(inputs)))
     reference = Reference(input=describe(inputs), output=describe(output))
     return Preamble(run.model_copy(update={"reference": reference}), {**arrays, names.REFERENCE_OUTPUT: output})

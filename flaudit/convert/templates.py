@@ -2,12 +2,14 @@
 
 import glob
 import re
+import unicodedata
 from pathlib import Path
 
 from flaudit.errors import InvalidInputError, UsageError
 
 _FIELD = re.compile(r"\{(round|client)(?::[^{}]*)?\}")
 _PATTERNS = {"round": "[0-9]{1,9}", "client": "[^/]+"}
+_SIDE_SUFFIXES = (".json", ".csv", ".txt", ".log", ".md", ".yaml")  # What runs leave beside their checkpoints.
 
 
 def find_files(folder: Path, template: str, fields: set[str]) -> dict[tuple[int, str], Path]:
@@ -29,7 +31,7 @@ def find_files(folder: Path, template: str, fields: set[str]) -> dict[tuple[int,
 
 def matching_files(folder: Path, template: str) -> dict[tuple[int, str], Path]:
     """Return what `find_files` does, for any fields and however few files. A `*` stands for any part of a name."""
-    pieces = _FIELD.split(template.removeprefix("./"))
+    pieces = _FIELD.split(template.removeprefix("./").rstrip("/"))
     literals, fields = pieces[::2], pieces[1::2]
     pattern = _literal(literals[0])
     for position, (name, literal) in enumerate(zip(fields, literals[1:], strict=True)):
@@ -42,8 +44,12 @@ def matching_files(folder: Path, template: str) -> dict[tuple[int, str], Path]:
         match = re.fullmatch(pattern, path.relative_to(folder).as_posix())
         if match is None or path.name.startswith("."):
             continue
+        if path.suffix in _SIDE_SUFFIXES and path.is_file() and not template.endswith(path.suffix):
+            continue
         found = match.groupdict()
-        other = files.setdefault((int(found.get("round", 0)), found.get("client", "")), path)
+        # macOS spells an accented name as letters and accents, and other systems as whole characters.
+        client = unicodedata.normalize("NFC", found.get("client", ""))
+        other = files.setdefault((int(found.get("round", 0)), client), path)
         if other != path:
             raise InvalidInputError(f"{other} and {path} both match {template!r} for the same round")
     return files

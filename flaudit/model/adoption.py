@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from flaudit.errors import InvalidInputError
 from flaudit.model.export import UnsupportedModelError, copy_of, manifest_of
+from flaudit.model.fitting import check_suppliable
 from flaudit.model.preamble import frozen_arrays, preamble_of
 from flaudit.model.tensors import to_numpy, to_torch
 from flaudit.roundlog.arrays import AnyArray, describe
@@ -22,7 +22,7 @@ def preamble_at(
     """Describe a run that starts at `first`. If the architecture cannot be stored, the run's source says why.
 
     Args:
-        module: The model, which is left unchanged. It supplies a frozen base that `first` leaves out.
+        module: The model, which is left unchanged. It supplies what `first` may leave out.
         first: The first global model.
         example: A batch of inputs; without it there is no architecture and no reference.
         may_thaw: Whether to count every parameter in `first` as trained, since it may be unfrozen later.
@@ -34,16 +34,13 @@ def preamble_at(
     module = copy_of(module)
     tensors = manifest_of(module)
     named = under_own_names(first, tensors)
-    absent = {one.name for one in tensors if (one.tied_to or one.name) not in named}
-    has_base = any(one.role == "frozen" and one.name in absent for one in tensors)
-    for tensor in tensors:
-        if tensor.name in absent and (tensor.role == "parameter" or not has_base):
-            raise InvalidInputError(f"tensor {tensor.name!r} is missing, and is not part of a frozen base")
+    absent = {tensor.name for tensor in tensors if (tensor.tied_to or tensor.name) not in named}
+    check_suppliable(module, absent)
     module.load_state_dict({name: to_torch(values) for name, values in named.items()}, strict=False)
     for name, parameter in module.named_parameters():
         if may_thaw and name in named and parameter.is_floating_point():
             parameter.requires_grad_()
-    tensors = [_frozen(one, module) if one.name in absent else one for one in manifest_of(module)]
+    tensors = [_frozen(tensor, module) if tensor.name in absent else tensor for tensor in manifest_of(module)]
     if example is None:
         return Preamble(Preamble.without_module(tensors, **facts).run, frozen_arrays(module, tensors))
     with torch.random.fork_rng(devices=[]):  # A module may draw numbers even in evaluation mode.

@@ -1,7 +1,7 @@
 """Running the operator's own module on a log's tensors, in place of a graph."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -9,28 +9,37 @@ from torch import nn
 
 from flaudit.errors import InvalidInputError
 from flaudit.model.export import analysis_copy, manifest_of
+from flaudit.model.factory import build_module
 from flaudit.model.interpreter import Tensors
 from flaudit.model.logits import logits_among
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.schema import Tensor
-from flaudit.roundlog.tensor_names import match_names
+from flaudit.roundlog.tensor_names import Match, match_tensors
 
 
 def module_function(
     built: nn.Module, factory: str, log: RoundLog, device: torch.device
 ) -> Callable[[Tensors, torch.Tensor], torch.Tensor]:
     """Return the module that `factory` built as a function of the log's tensors and a batch of inputs."""
+    built = built.module if isinstance(built, nn.DataParallel) else built  # It refuses a functional call.
     module = analysis_copy(built)
     try:
-        own_names = _own_names(log.run.tensors, manifest_of(module))
+        match = _fitted(log.run.tensors, built, factory)
     except InvalidInputError as error:
         raise InvalidInputError(f"--model {factory!r} does not fit the log: {error}") from error
     module.to(device)
-    buffers = dict(module.named_buffers())  # A log without names takes them for parameters.
+    buffers = dict(module.named_buffers(remove_duplicate=False))  # A log without names calls them parameters.
+    ties = {tensor.name: tensor.tied_to for tensor in manifest_of(built) if tensor.tied_to}
     in_use = threading.Lock()  # A functional call swaps the module's tensors while it runs.
 
     def forward(tensors: Tensors, inputs: torch.Tensor) -> torch.Tensor:
-        named = {own: tensors[name].detach() if own in buffers else tensors[name] for own, name in own_names.items()}
+        named = {}
+        for name, held in match.items():
+            # One split has one cheap gradient; slices would each allocate a whole vector for theirs.
+            for own, piece in zip(held, tensors[name].flatten().split([own.size for own in held]), strict=True):
+                values = piece.detach().to(buffers[own.name].dtype) if own.name in buffers else piece
+                named[own.tied_to or own.name] = values.view(own.shape)
+        named |= {alias: named[owner] for alias, owner in ties.items() if owner in named}
         with in_use, nullcontext() if device.type == "cpu" else device:  # For what it makes, such as a mask.
             try:
                 output = torch.func.functional_call(module, named, (inputs,), tie_weights=False)
@@ -42,15 +51,34 @@ def module_function(
     return forward
 
 
-def _own_names(logged: Sequence[Tensor], built: Sequence[Tensor]) -> dict[str, str]:
-    """Return, for each of the module's tensors, its name in the log."""
-    given = {own: name for name, own in match_names([one.name for one in logged], built).items()}
-    given |= {one.tied_to: given[one.name] for one in built if one.tied_to and one.name in given}
-    shapes, own_names = {one.name: one.shape for one in logged}, {}
-    for tensor in built:
-        name = given.get(tensor.tied_to or tensor.name, "")
-        if shapes.get(name) != tensor.shape:
-            found = shapes.get(name, "missing")
-            raise InvalidInputError(f"tensor {tensor.name!r} is {tensor.shape} in the model and {found} in the log")
-        own_names[tensor.name] = name
-    return own_names
+def check_suppliable(module: nn.Module, absent: Collection[str]) -> None:
+    """Refuse to take a trained parameter from the module, unless it normalises: FedBN never shares such layers."""
+    for name, parameter in module.named_parameters():
+        layer = type(module.get_submodule(name.rpartition(".")[0]))
+        if name in absent and parameter.requires_grad and "Norm" not in layer.__name__:
+            raise InvalidInputError(
+                f"tensor {name!r} is missing; if the server never held it, "
+                "have the model load its real values and set requires_grad to False"
+            )
+
+
+def check_repeatable(module: nn.Module, factory: str, absent: Collection[str]) -> None:
+    """Refuse to take tensors from a module if its factory gives other values each time."""
+    first, again = module.state_dict(), build_module(factory).state_dict() if absent else {}
+    for name in sorted(absent):
+        if not torch.equal(first[name].cpu(), again[name].cpu()):
+            raise InvalidInputError(
+                f"it lacks the frozen tensor {name!r}, which --model sets at random; "
+                "the factory must load the base model that the clients used"
+            )
+
+
+def _fitted(logged: Sequence[Tensor], built: nn.Module, factory: str) -> Match:
+    """Return which of the module's tensors each of the log's holds. The module supplies the rest."""
+    tensors = manifest_of(built)
+    match = match_tensors({tensor.name: tensor.shape for tensor in logged}, tensors)
+    given = {tensor.tied_to or tensor.name for held in match.values() for tensor in held}
+    absent = {tensor.name for tensor in tensors if (tensor.tied_to or tensor.name) not in given}
+    check_suppliable(built, absent)
+    check_repeatable(built, factory, absent)
+    return match

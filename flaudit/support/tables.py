@@ -49,7 +49,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InvalidInputError(f"{path} is not TOML: {error}") from error
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
-        holders = (one.values() if isinstance(one, dict) else one for one in level)
+        holders = (holder.values() if isinstance(holder, dict) else holder for holder in level)
         level = [item for holder in holders for item in holder if isinstance(item, dict | list)]
     if level:
         raise InvalidInputError(too_deep)

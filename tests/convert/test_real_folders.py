@@ -240,7 +240,9 @@ def test_list_is_matched_in_numeric_order_or_refused():
     torch.testing.assert_close(found, module.eval()(torch.ones(1, 4)))
 
     np.savez("in/g0.npz", *(one.detach() for one in module.parameters()))
-    with pytest.raises(InvalidInputError, match=r"8 arrays .* has 14"):
+    np.testing.assert_equal(state(converted(**options), 0)["3.weight"], module[3].weight.detach().numpy())
+    np.savez("in/g0.npz", *(values.detach() for values in reversed([*module.parameters()])))
+    with pytest.raises(InvalidInputError, match=r"8 arrays .* model's 14"):
         converted(**options)
 
 
@@ -250,8 +252,8 @@ def test_negative_variance_and_missing_statistics_are_named():
     converted()
     assert cautions() == "round 1: the global model's variance '3.running_var' is negative"
     save(g1={name: one for name, one in good.items() if "running" not in name})
-    with pytest.raises(InvalidInputError, match=r"g1.pt: tensor '1.running_mean' is missing"):
-        converted()
+    assert state(converted(), 1)["3.running_var"].tolist() == [1] * 4
+    assert "round 1: the global model lacks the tensor '1.running_mean' and 3 more" in cautions()
 
 
 def test_buffers_taken_from_one_client_neither_fail_replay_nor_mark_it():
