@@ -13,7 +13,7 @@ from flaudit.convert.declarations import aggregation_of, preprocessing_of
 from flaudit.convert.formats import load_checkpoint
 from flaudit.convert.inventory import Inventory
 from flaudit.convert.settings import Conversion
-from flaudit.errors import InvalidInputError, UsageError
+from flaudit.errors import InvalidInputError
 from flaudit.model.adoption import preamble_at
 from flaudit.model.arrayfiles import load_array
 from flaudit.model.export import manifest_of
@@ -52,10 +52,6 @@ class CheckpointFolder:
     """
 
     def __init__(self, folder: Path, settings: Conversion) -> None:
-        if (settings.model is None) != (settings.example is None):
-            raise UsageError("--model and --example go together")
-        if settings.model is None and (settings.mean or settings.std):
-            raise UsageError("--mean and --std need --model and --example")
         self.settings, self.inventory = settings, Inventory(folder, settings)
         path = self.inventory.globals[self.inventory.rounds[0]]
         first = load_checkpoint(path, settings.key).arrays

@@ -67,7 +67,8 @@ def _containers(node: Any, keys: tuple[str, ...], seen: set[int]) -> Iterator[_C
     is_named = isinstance(node, Mapping)
     arrays, numbers = dict[str, Any](), list[float]()
     for label, entry in node.items() if is_named else enumerate(node):
-        name, value = str(label), entry.values if isinstance(entry, PickledArray) else entry
+        name = str(label)
+        value: Any = entry.values if isinstance(entry, PickledArray) else entry
         is_array = isinstance(value, torch.Tensor | np.ndarray)
         if is_array and not value.ndim and (_COUNT.fullmatch(name) or _FACT.fullmatch(name)):
             value, is_array = value.tolist(), False
@@ -77,5 +78,5 @@ def _containers(node: Any, keys: tuple[str, ...], seen: set[int]) -> Iterator[_C
             numbers += [value] * bool(_COUNT.fullmatch(name) if is_named else not keys)
         elif isinstance(value, Mapping | list | tuple) and id(value) not in seen and len(keys) < _MAX_DEPTH:
             yield from () if _TRAINING_STATE.search(name) else _containers(value, (*keys, name), seen)
-    whole = [number for number in numbers if isinstance(number, int)]  # Beside a count, a fraction is a loss.
+    whole: list[float] = [number for number in numbers if isinstance(number, int)]  # A fraction may be a loss.
     yield _Container(keys, arrays, whole or numbers)

@@ -11,8 +11,8 @@ from flaudit.roundlog.schema import Preprocessing
 
 def aggregation_of(settings: Conversion, known: Aggregation = Aggregation()) -> Aggregation:
     """Return the server's rule: what is known, with each option that was given in its place."""
-    if (settings.rule == "trimmed-mean") != (settings.trim is not None):
-        raise UsageError("--rule trimmed-mean and --trim go together")
+    if settings.rule == "trimmed-mean" and settings.trim is None:
+        raise UsageError("--rule trimmed-mean needs --trim")
     if settings.clip is not None and settings.rule in ("median", "trimmed-mean"):
         raise UsageError("clipping can be replayed only under the mean; use --rule unknown")
     given = {

@@ -6,17 +6,18 @@ from typing import get_args
 
 import numpy as np
 
-from flaudit.aggregation import Aggregation, Vector
+from flaudit.aggregation import Aggregation, Vector, length
 from flaudit.convert.checkpoints import CheckpointFolder
 from flaudit.roundlog.intake import Intake
 from flaudit.roundlog.open_round import Payload, delta_of
-from flaudit.roundlog.replay import Replay, excerpt, length
+from flaudit.roundlog.replay import Replay, excerpt
 from flaudit.roundlog.schema import Participant, Round
 
 _PAYLOADS = {"weights": "full weights", "delta": "deltas, new minus old", "negative-delta": "deltas, old minus new"}
 _SHOWN = 8
+_ALIGNED = 0.5  # The cosine from which a reading is worth suggesting.
 _NO_READING = (
-    "no payload, weights or round numbers would explain it. A client's file may be missing, or the server may have "
+    "no payload, weights or round numbers give the step exactly. A client's file may be missing, or the server may have "
     "done more: declare that with --clip, --server-momentum, --noise or --rule unknown"
 )
 
@@ -33,6 +34,7 @@ def diagnose(folder: CheckpointFolder, record: Round) -> str:
         latest = folder.model(number, latest)[0]
         models[number] = excerpt(latest.values[:count])
     readings: list[list[str]] = []
+    likeliest: tuple[float, list[str]] = (_ALIGNED, [])
     for shift, payload in product((0, 1, -1), get_args(Payload)):
         if not {record.round + shift - 1, record.round + shift} <= models.keys():
             continue
@@ -44,9 +46,13 @@ def diagnose(folder: CheckpointFolder, record: Round) -> str:
             changes.append(f"these look like {_PAYLOADS[payload]}: use --payload {payload}")
         if shift:
             changes.append(f"the rounds look shifted: use --client-offset {folder.settings.client_offset + shift}")
+        likeliest = max(likeliest, (trial.alignment(), changes))
         readings += [changes + rest for rest in trial.repairs(clients, [weights[client] for client in clients])]
-    simplest = min(filter(None, readings), key=len, default=[_NO_READING])
-    return ", and ".join(simplest)
+    rule = folder.preamble.run.aggregation
+    if rule.can_replay and any(readings):
+        return ", and ".join(min(filter(None, readings), key=len))
+    hints = [f"by their direction, {', and '.join(likeliest[1])}"] if likeliest[1] else []
+    return "; ".join(hints + [_NO_READING] * rule.can_replay)
 
 
 class _Trial:
@@ -58,6 +64,12 @@ class _Trial:
         self._record = record
         self._layout, self._declared = folder.layout, folder.preamble.run.aggregation
         self._updates, self._step, self._scale = updates, delta_of(end, "weights", start), length(end)
+
+    def alignment(self) -> float:
+        """Return the cosine between the step and the sum of the updates."""
+        with np.errstate(all="ignore"):
+            total = np.sum(self._updates, axis=0, dtype=np.float64)
+            return float(np.nan_to_num(total @ self._step / np.linalg.norm(total) / length(self._step)))
 
     def repairs(self, clients: Sequence[str], declared: Sequence[float]) -> Iterator[list[str]]:
         """Yield the first thing, if any, that must change besides for the updates to give the step."""

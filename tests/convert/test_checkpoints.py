@@ -111,7 +111,13 @@ def test_damaged_folder_is_refused(saved, damage, cause):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"payload": None}, "--payload"), ({"global_": "global.pt"}, "template"), ({"model": "a:b"}, "--example")],
+    [
+        ({"client": None}, "--payload needs --client"),
+        ({"preset": "flower"}, "--preset does nothing"),
+        ({"payload": None}, "--payload"),
+        ({"global_": "global.pt"}, "template"),
+        ({"model": "a:b"}, "--example"),
+    ],
 )
 def test_incomplete_options_are_bad_usage(saved, change, cause):
     with pytest.raises(UsageError, match=cause):

@@ -7,7 +7,9 @@ from flaudit.roundlog.schema import Tensor
 from flaudit.roundlog.tensor_names import match_tensors
 
 SHAPES = {"body.a.weight": (3, 3), "body.a.bias": (3,), "body.b.weight": (3, 3), "body.b.bias": (3,), "head.w": (2, 3)}
-prefixes = st.lists(st.sampled_from(["model.", "module.", "_orig_mod.", "net.", "base_model."]), max_size=3).map("".join)
+prefixes = st.lists(st.sampled_from(["model.", "module.", "_orig_mod.", "net.", "base_model."]), max_size=3).map(
+    "".join
+)
 
 
 def matched(found, prefix="", **options):

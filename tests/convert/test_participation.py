@@ -39,6 +39,14 @@ def test_time_without_a_zone_is_utc(read, time):
 
 
 @pytest.mark.parametrize(
+    ("columns", "cells"),
+    [("Timestamp", "1772373600"), ("time,timestamp", "12.5,2026-03-01T14:00Z"), ("date,time", "2026-03-01,14:00")],
+)
+def test_time_column_goes_by_other_names(read, columns, cells):
+    assert read(f"round,client,weight,{columns}\n1,a,1,{cells}")[1]["a"].time == datetime(2026, 3, 1, 14, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("round,client\n1,a", "needs a header"),

@@ -137,6 +137,19 @@ def test_wrong_payload_is_pointed_out_where_nothing_is_replayed():
     assert "check the declared payload" in cautions()
 
 
+@pytest.mark.parametrize("rule", ["unknown", "mean"])
+@pytest.mark.parametrize(
+    ("sign", "declared", "held"), [(-1, "delta", "negative-delta"), (1, "negative-delta", "delta")]
+)
+def test_reversed_sign_is_explained_under_any_rule(sign, declared, held, rule):
+    start, *deltas = np.random.default_rng(0).normal(size=(3, 200))
+    end = start + np.tanh(np.mean(deltas, axis=0))
+    save(g0=list(start), g1=list(end), r1_a=list(sign * deltas[0]), r1_b=list(sign * deltas[1]))
+    with pytest.raises(InvalidInputError, match=f"by their direction, .*use --payload {held}"):
+        converted(**CLIENTS | {"payload": declared}, rule=rule)
+    assert len(converted(**CLIENTS | {"payload": held}, rule="unknown").rounds[1].updates) == 2
+
+
 def test_shifted_rounds_are_recognised():
     save(g0=[0, 0], g1=[5, 1], g2=[7, 4], r1_a=[6, 4], r1_b=[8, 4])
     with pytest.raises(InvalidInputError, match="--client-offset 1"):
