@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,15 +31,17 @@ from flaudit.support.progress import tracked
 
 
 class Reading(NamedTuple):
-    """One way in which the server may have weighted the clients. Replay decides between them.
+    """One way in which the clients' files may have made the global models. Replay decides between them.
 
     Attributes:
         by_count: Whether the numbers of examples in the clients' files were their weights.
         by_tensor: Whether each tensor was averaged over only the clients who sent it.
+        is_rounded: Whether the files were rounded to 16 bits when saved, so that the server had finer values.
     """
 
     by_count: bool
     by_tensor: bool = False
+    is_rounded: bool = False
 
 
 class CheckpointFolder:
@@ -66,21 +69,20 @@ class CheckpointFolder:
             self.preamble.run.source["renamed"] = dict(renamed)
         self._intake = Intake(self.layout, self.preamble.frozen)
         self._parameters = {tensor.name for tensor in self.layout.tensors if tensor.role == "parameter"}
-        self._has_counts = False
+        self._has_counts = self._is_coarse = False
         # What the clients' files turned out to hold, by round and client.
         self._counts: dict[int, dict[str, float | None]] = {}
         self._omitted: dict[int, dict[str, frozenset[str]]] = {}
 
     def readings(self) -> Iterator[Reading]:
-        """Yield each way in which the server may have weighted the clients, going by the files written so far."""
+        """Yield the likeliest reading, then each other one for which writing it gave grounds."""
         rule, inventory = self.preamble.run.aggregation, self.inventory
         has_step = any({number - 1, number} <= inventory.globals.keys() for number in inventory.clients)
         can_tell = has_step and rule.can_replay and rule.rule == "mean"
         yield Reading(by_count=can_tell and inventory.table is None)
-        weightings = [True, False] if self._has_counts else [False]
-        yield from map(Reading, weightings[1:])
-        if can_tell and any(len({*omitted.values()}) > 1 for omitted in self._omitted.values()):
-            yield from (Reading(by_count, by_tensor=True) for by_count in weightings)
+        is_partial = can_tell and any(len({*omitted.values()}) > 1 for omitted in self._omitted.values())
+        choices = product({self._has_counts, False}, {is_partial, False}, {self._is_coarse, False})
+        yield from sorted(set(starmap(Reading, choices)) - {Reading(self._has_counts)})
 
     def model(self, number: int, before: State | None = None) -> tuple[State, list[str]]:
         """Return a global model, and the tensors that its file lacks, which are as in `before`."""
@@ -125,7 +127,7 @@ class CheckpointFolder:
             named, counts[client] = self.sent(path)
             omitted[client] = frozenset(self._intake.omitted(named))
             with _blaming(path):
-                current.store(client, self._delta(named, before, gains))
+                current.store(client, self._delta(named, before, gains, reading))
         if reading.by_count and any(counts.values()) and None not in counts.values():
             self._has_counts = True
             for client, count in counts.items():
@@ -142,7 +144,9 @@ class CheckpointFolder:
                 gains[name] = total / sent
         return gains
 
-    def _delta(self, named: dict[str, AnyArray], before: State | None, gains: dict[str, float]) -> AnyArray:
+    def _delta(
+        self, named: dict[str, AnyArray], before: State | None, gains: dict[str, float], reading: Reading
+    ) -> AnyArray:
         payload, nothing = self.settings.payload or "delta", np.zeros(self.layout.size, np.float16)
         start = before.values if before and payload == "weights" else nothing  # The inventory has seen to it.
         types = {values.dtype for name, values in named.items() if name in self._parameters}
@@ -152,9 +156,10 @@ class CheckpointFolder:
         with np.errstate(over="ignore"):
             for name, gain in gains.items():
                 delta[self.layout.spans[name]] *= gain
+            is_coarse = len(types) == 1 and min(types).itemsize < min(4, start.itemsize)
+            self._is_coarse |= is_coarse
             # The type tells replay how coarsely the file was rounded, where the global models' type does not.
-            is_coarser = len(types) == 1 and min(types).itemsize < min(4, before.values.itemsize if before else 4)
-            return delta.astype(min(types)) if is_coarser else delta
+            return delta.astype(min(types)) if is_coarse and reading.is_rounded else delta
 
     def _supplied(self) -> list[str]:
         """Return a note if layers that every site trains for itself had to be taken from the model."""

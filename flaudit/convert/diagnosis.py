@@ -17,8 +17,8 @@ _PAYLOADS = {"weights": "full weights", "delta": "deltas, new minus old", "negat
 _SHOWN = 8
 _ALIGNED = 0.5  # The cosine from which a reading is worth suggesting.
 _NO_READING = (
-    "no payload, weights or round numbers give the step exactly. A client's file may be missing, or the server may have "
-    "done more: declare that with --clip, --server-momentum, --noise or --rule unknown"
+    "no payload, weights or round numbers give the step exactly. A client's file may be missing, or the server may "
+    "have done more: declare that with --clip, --server-momentum, --noise or --rule unknown"
 )
 
 
@@ -50,7 +50,8 @@ def diagnose(folder: CheckpointFolder, record: Round) -> str:
         readings += [changes + rest for rest in trial.repairs(clients, [weights[client] for client in clients])]
     rule = folder.preamble.run.aggregation
     if rule.can_replay and any(readings):
-        return ", and ".join(min(filter(None, readings), key=len))
+        simplest: list[str] = min(filter(None, readings), key=len)
+        return ", and ".join(simplest)
     hints = [f"by their direction, {', and '.join(likeliest[1])}"] if likeliest[1] else []
     return "; ".join(hints + [_NO_READING] * rule.can_replay)
 

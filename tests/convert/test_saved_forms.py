@@ -145,13 +145,21 @@ def test_each_form_gives_the_same_run(form, reply, options):
 
 @either_way
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("halved", ["all", "global models", "clients"])
+@pytest.mark.parametrize("halved", ["all", "global models"])
 def test_half_precision_files_of_a_float32_model(dtype, halved, options):
     def half(state, client=None):
         return {name: values.to(dtype) for name, values in state.items()}
 
-    models, sent = save_run(whole if halved == "clients" else half, whole if halved == "global models" else half)
+    models, sent = save_run(half, whole if halved == "global models" else half)
     assert_is_run(converted(**options), models, sent, tolerance=0.05)
+
+
+def test_half_precision_uploads_are_kept_exactly():
+    Path("in").mkdir()
+    start, sent = torch.tensor([0.1, 0.7]), torch.tensor([0.3, -0.9]).bfloat16()
+    for name, values in {"g0": start, "r1_a": sent, "g1": sent.float(), "r2_a": sent, "g2": sent.float()}.items():
+        torch.save({"w": values}, f"in/{name}")
+    assert converted().update(1, 0).tolist() == (sent.float() - start).tolist()
 
 
 def test_true_float64_is_kept():
