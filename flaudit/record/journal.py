@@ -13,11 +13,11 @@ from flaudit.record.folder import LiveFolder, is_same_model
 from flaudit.record.live_round import LiveReply, LiveRound
 from flaudit.roundlog import State
 from flaudit.roundlog.arrays import AnyArray
-from flaudit.roundlog.intake import Intake, under_own_names
+from flaudit.roundlog.intake import Intake
 from flaudit.roundlog.open_round import Payload, delta_of
 from flaudit.roundlog.replay import Replay, excerpt
 from flaudit.roundlog.schema import Participant, Round
-from flaudit.roundlog.tensor_names import by_position
+from flaudit.roundlog.tensor_names import by_position, match_tensors
 from flaudit.roundlog.writer import Preamble
 
 logger = logging.getLogger("flaudit.record")
@@ -52,7 +52,7 @@ class Journal:
 
     def is_outgrown_by(self, found: Mapping[str, AnyArray]) -> bool:
         """Return whether a global model now takes in part of the frozen base, whose changes this log cannot hold."""
-        return self._intake.holds_frozen(self._named(found))
+        return self._intake.holds_frozen(self._without_strays(found))
 
     def next_number(self, number: int | None) -> int:
         """Return the number for a round that begins now: the server's, unless it is taken."""
@@ -89,10 +89,10 @@ class Journal:
         Participant(client=client)  # An id that no record can hold must not cost the whole round.
         key = self.round.add(client, reply)
         if found and self._model is not None and not self._aggregation.secure:
-            start, named = self._model.values, self._named(found)
-            reply.omitted = frozenset(self._writer.layout.spans.keys() - named.keys())
+            start, own = self._model.values, self._without_strays(found)
+            reply.omitted = frozenset(self._intake.omitted(own))
             unchanged = start if payload == "weights" else np.broadcast_to(np.zeros((), start.dtype), start.shape)
-            self.round.store(key, delta_of(self._intake.update(named, unchanged), payload, start))
+            self.round.store(key, delta_of(self._intake.update(own, unchanged), payload, start))
 
     def end(self, found: Mapping[str, AnyArray] | None) -> None:
         """Commit the open round with its resulting model; None means that the server changed nothing."""
@@ -130,23 +130,21 @@ class Journal:
         finally:
             self._folder.close()
 
-    def _named(self, found: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
-        """Return a state under the model's names. A client that adds a tensor must not put itself out of sight."""
+    def _without_strays(self, found: Mapping[str, AnyArray]) -> Mapping[str, AnyArray]:
+        """Return a state without the tensors that the model lacks, so that a client cannot hide by adding one."""
         tensors = self._writer.layout.tensors
+        with suppress(InvalidInputError):
+            match_tensors({name: values.shape for name, values in found.items()}, tensors)
+            return found
         known = {tensor.name: found[tensor.name] for tensor in tensors if tensor.name in found}
-        return under_own_names(known if known and by_position(found) is None else found, tensors)
+        return known if known and by_position(found) is None else found
 
     def _global_model(self, found: Mapping[str, AnyArray]) -> State:
         """Return a global model. Tensors that the server no longer shares keep their last values."""
-        layout, named, last = self._writer.layout, self._named(found), self._last_stored
-        if last is not None and named:
-            for tensor in layout.tensors:
-                if tensor.name in layout.spans and tensor.name not in named:
-                    vector = last.counters if tensor.role == "counter" else last.values
-                    named[tensor.name] = vector[layout.spans[tensor.name]].reshape(tensor.shape)
-        if len(found) > len(layout.tensors):
+        own = self._without_strays(found)
+        if len(own) < len(found):
             self.note_loss("the global model has tensors that it did not start with, which are not stored")
-        self._last_stored = self._intake.model(named)
+        self._last_stored = self._intake.model(own, self._last_stored if own else None)
         return self._last_stored
 
     def _drop_open_round(self) -> None:

@@ -243,7 +243,7 @@ def test_legacy_round_without_training_is_no_gap(tmp_path):
     assert [residual.round for residual in validate(tmp_path).residuals] == [1, 2, 3]
 
 
-@pytest.mark.parametrize("is_start_whole", [True])
+@pytest.mark.parametrize("is_start_whole", [True, False])
 def test_batch_norm_that_stays_with_the_clients(is_start_whole, tmp_path):
     module = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
     local = [name for name in module.state_dict() if name.startswith("1.")]
@@ -254,8 +254,20 @@ def test_batch_norm_that_stays_with_the_clients(is_start_whole, tmp_path):
     assert (len(result.residuals), result.has_architecture, info(tmp_path).updates) == (2, True, 10)
 
 
-def run_legacy(strategy, reply):
-    manager, parameters = SimpleClientManager(), ndarrays_to_parameters(START[:1])
+def test_legacy_lists_without_batch_norm(tmp_path):
+    module = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2))
+    state = {name: values.numpy() for name, values in module.state_dict().items()}
+    shared = [values for name, values in state.items() if not name.startswith("1.")]
+    strategy = recorded(legacy.FedAvg(), tmp_path, model=module, example=torch.eye(2))
+    run_legacy(strategy, lambda node: ndarrays_to_parameters([part + node % 7 for part in shared]), [*state.values()])
+    with RoundLog(tmp_path) as log:
+        moved = {name for name, span in log.layout.spans.items() if (log.model(1) != log.model(0))[span].all()}
+    assert moved - {"1.num_batches_tracked"} == {"0.weight", "0.bias", "2.weight", "2.bias"}
+    assert len(validate(tmp_path).residuals) == 1
+
+
+def run_legacy(strategy, reply, start=START[:1]):
+    manager, parameters = SimpleClientManager(), ndarrays_to_parameters(start)
     for node in NODES:
         manager.register(SimpleNamespace(cid=str(node)))
     sampled = [proxy for proxy, _ in strategy.configure_fit(1, parameters, manager)]

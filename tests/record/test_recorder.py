@@ -122,6 +122,17 @@ def test_runs_that_share_a_recorder_do_not_share_a_log():
     assert [replayed(path) for path in ("log", "log-2", "log-3")] == [[1], [1, 2], [1, 2, 3]]
 
 
+def test_tensor_that_a_client_smuggles_into_the_model_hides_no_round():
+    with Recorder("log") as recorder:
+        model = {"body": [0.0]}
+        for value in (1.0, 2.0):
+            recorder.begin_round(model)
+            recorder.add_update("a", model := {"body": [value], "stray": [7.0]})
+            recorder.end_round(model)
+    assert replayed() == [1, 2]
+    assert "tensors that it did not start with" in " ".join(info("log").cautions)
+
+
 def test_both_replies_of_one_client_are_kept():
     with Recorder("log") as recorder:
         recorder.begin_round(np.zeros(2))
