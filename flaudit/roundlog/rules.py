@@ -1,6 +1,7 @@
 """The rules that a log's records must keep, for the reader and the writer alike."""
 
 import math
+import operator
 from collections import Counter
 from datetime import UTC, datetime
 
@@ -27,6 +28,10 @@ def check_run(run: Run) -> Layout:
         channels = run.input.shape[0] if len(run.input.shape) == 3 else 0
         if not channels or not {len(scaling.mean), len(scaling.std)} <= {1, channels}:
             raise RuleError("RL-005", "preprocessing needs an input of channels, height and width that it fits")
+    if run.input is not None and (usual := run.input.range) is not None:
+        fits = len(usual.low) == len(usual.high) and (len(usual.low),) in ((1,), run.input.shape)
+        if not fits or any(map(operator.gt, usual.low, usual.high)):
+            raise RuleError("RL-005", "the input's range needs one low and one high value, or those of each column")
     return layout
 
 

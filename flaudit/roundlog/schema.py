@@ -58,6 +58,15 @@ class Preprocessing(Record):
     """One value, or one for each channel."""
 
 
+class Range(Record):
+    """Roughly where the values of real inputs lie."""
+
+    low: tuple[float, ...]
+    """One value, or one for each column of a table."""
+    high: tuple[float, ...]
+    """As many values as `low`, and none below its own."""
+
+
 class Input(Record):
     """One input of the model, without a batch axis."""
 
@@ -69,6 +78,7 @@ class Input(Record):
     vocabulary: int | None = Field(default=None, gt=0)
     """For tokens: every id is below this."""
     preprocessing: Preprocessing | None = None
+    range: Range | None = None
 
 
 class Node(Record):  # type: ignore[no-redef]  # The pydantic plugin adds a **kwargs of its own.

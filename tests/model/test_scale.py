@@ -1,0 +1,204 @@
+import copy
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_breast_cancer, load_digits
+from torch import nn
+
+from flaudit.aggregation import Aggregation
+from flaudit.errors import InvalidInputError
+from flaudit.model.inputs import describe_input
+from flaudit.model.network import Network
+from flaudit.model.preamble import preamble_of
+from flaudit.model.scale import check_scale
+from flaudit.roundlog import RoundLog, State, create_log
+from flaudit.roundlog.schema import Participant, Preprocessing, Range
+
+RNG = np.random.default_rng(0)
+PIXELS, DIGITS = np.float32(load_digits().images[:600, None] / 16), load_digits().target[:600]
+ROWS, DIAGNOSES = np.float32(load_breast_cancer().data), load_breast_cancer().target
+STANDARD_ROWS = (ROWS - ROWS.mean(0)) / ROWS.std(0)
+SCALES = {
+    "unit": lambda pixels: pixels,
+    "bytes": lambda pixels: 255 * pixels,
+    "signed": lambda pixels: 2 * pixels - 1,
+    "standard": lambda pixels: (pixels - 0.3) / 0.38,
+    "twice": lambda pixels: ((pixels - 0.3) / 0.38 - 0.3) / 0.38,
+    "tiny": lambda pixels: pixels / 255,
+}
+
+
+def mlp(inputs=64):
+    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, 32), nn.ReLU(), nn.Linear(32, 10))
+
+
+def conv():
+    return nn.Sequential(nn.Conv2d(1, 8, 3, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(128, 10))
+
+
+def batchnorm():
+    return nn.Sequential(nn.Conv2d(1, 8, 3, 2, 1, bias=False), nn.BatchNorm2d(8), *conv()[1:])
+
+
+def table():
+    return mlp(30)
+
+
+class DividesInside(nn.Sequential):
+    def __init__(self):
+        super().__init__(*mlp())
+
+    def forward(self, pixels):
+        return super().forward(pixels / 255)
+
+
+def train(model, inputs, labels, is_adam):
+    optimiser = torch.optim.Adam(model.parameters(), 0.003) if is_adam else torch.optim.SGD(model.parameters(), 0.2)
+    for batch in torch.randperm(len(labels)).tensor_split(8):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(torch.tensor(inputs)[batch]), torch.tensor(labels)[batch]).backward()
+        optimiser.step()
+    return model
+
+
+@cache
+def exported(build, shape):
+    torch.manual_seed(0)
+    return (model := build()), preamble_of(model, np.zeros((1, *shape), np.float32), Aggregation())
+
+
+def federate(path, build, scale, example, is_adam, has_updates, preprocessing):
+    inputs, labels = (STANDARD_ROWS, DIAGNOSES) if build is table else (SCALES[scale](PIXELS), DIGITS)
+    examples = {"real": inputs[:32], "zeros": np.zeros_like(inputs[:1]), "unscaled": 255 * PIXELS[:32]}
+    model, preamble = copy.deepcopy(exported(build, inputs.shape[1:]))
+    described = describe_input(examples[example], None, preprocessing, is_tokens=False)
+    torch.manual_seed(0)
+    with create_log(path, replace(preamble, run=preamble.run.model_copy(update={"input": described}))) as writer:
+
+        def state_of(module):
+            return writer.layout.pack({name: values.numpy() for name, values in module.state_dict().items()})
+
+        writer.commit(0, state := state_of(model))
+        for number in range(1, 7):
+            trained = [train(copy.deepcopy(model), inputs[site::2], labels[site::2], is_adam) for site in (0, 1)]
+            updates = [state_of(local).values - state.values for local in trained]
+            senders = [
+                Participant(client=str(site), weight=0.5, update=writer.put_update(number, site, update))
+                for site, update in enumerate(updates if has_updates else ())
+            ]
+            writer.commit(number, state := State(state.values + sum(updates) / 2, state.counters), senders or None)
+            model.load_state_dict({key: torch.tensor(held) for key, held in writer.layout.unpack(state, {}).items()})
+
+
+@pytest.fixture(scope="module")
+def checker(tmp_path_factory):
+    @cache
+    def checker_for(build, scale="unit", example="zeros", *, is_adam=False, has_updates=True, preprocessing=None):
+        path = tmp_path_factory.mktemp("scale") / "log.h5"
+        federate(path, build, scale, example, is_adam, has_updates, preprocessing)
+        log = logs.enter_context(RoundLog(path))
+        network = Network(log)
+        return lambda inputs, **more: check_scale(log, network, np.float32(inputs), "the sample", **more)
+
+    with ExitStack() as logs:
+        yield checker_for
+
+
+@pytest.mark.parametrize(
+    ("build", "trained_on", "options", "given", "cause"),
+    [
+        *((build, "unit", {}, "bytes", "0 to 255") for build in (mlp, conv, batchnorm)),
+        *((build, "unit", {}, "signed", "-1 to 1") for build in (mlp, conv, batchnorm)),
+        (mlp, "unit", {"is_adam": True}, "bytes", "0 to 255"),
+        (mlp, "unit", {"is_adam": True}, "signed", "-1 to 1"),
+        (mlp, "unit", {"has_updates": False}, "signed", "-1 to 1"),
+        (mlp, "unit", {}, "tiny", "too small"),
+        (mlp, "signed", {}, "unit", "without the normalisation"),
+        (batchnorm, "standard", {}, "unit", "without the normalisation"),
+        (batchnorm, "bytes", {}, "unit", "too small"),
+        (DividesInside, "bytes", {}, "unit", "too small"),
+        (conv, "standard", {"example": "real"}, "unit", "without the normalisation"),
+        (conv, "standard", {"example": "real"}, "twice", "normalised once too often"),
+        (conv, "unit", {"example": "real"}, "standard", "normalised once too often"),
+        (mlp, "unit", {"example": "unscaled"}, "bytes", "0 to 255"),
+        (mlp, "standard", {"preprocessing": Preprocessing(mean=(0.3,), std=(0.38,))}, "twice", "preprocessing"),
+    ],
+)
+def test_wrong_scale_is_refused_by_name(checker, build, trained_on, options, given, cause):
+    check = checker(build, trained_on, **options)
+    check(SCALES[trained_on](PIXELS), is_clean=True)
+    for inputs, is_clean in ((PIXELS[:1], False), (PIXELS, True)):
+        with pytest.raises(InvalidInputError, match=cause):
+            check(SCALES[given](inputs), is_clean=is_clean)
+
+
+@pytest.mark.parametrize(
+    ("build", "scale", "options"),
+    [
+        *((build, "unit", {}) for build in (mlp, conv, batchnorm)),
+        (mlp, "signed", {}),
+        (mlp, "bytes", {"is_adam": True}),
+        (batchnorm, "standard", {}),
+        (conv, "unit", {"example": "real"}),
+        (conv, "standard", {"example": "real"}),
+        (mlp, "unit", {"example": "unscaled"}),
+    ],
+)
+def test_triggers_and_unusual_images_pass(checker, build, scale, options):
+    pixels, rng = PIXELS[:16], np.random.default_rng(0)
+    bright_patch, dark_patch = pixels.copy(), pixels.copy()
+    bright_patch[..., :3, :3], dark_patch[..., :3, :3] = 255, -50
+    blended, noisy = 0.7 * pixels + 0.3 * rng.random((8, 8)), pixels + rng.normal(0, 0.1, pixels.shape)
+    odd = np.concatenate([pixels, bright_patch, dark_patch, blended, noisy, 0.1 * pixels, 0.7 + 0.3 * pixels])
+    checker(build, scale, **options)(SCALES[scale](odd))
+
+
+@pytest.mark.parametrize("example", ["real", "zeros"])
+def test_raw_row_is_refused_but_heavy_tails_and_triggers_pass(checker, example):
+    check, triggered = checker(table, example=example), STANDARD_ROWS[:16].copy()
+    triggered[:, :3] = 1000
+    check(STANDARD_ROWS[np.argsort(-STANDARD_ROWS.max(axis=1))[:50]])
+    check(triggered)
+    with pytest.raises(InvalidInputError, match="columns seem not to be scaled"):
+        check(ROWS[:1])
+
+
+def test_reference_data_may_hold_an_odd_row_but_no_unscaled_column(checker):
+    check, rows = checker(table, example="real"), STANDARD_ROWS[:100].copy()
+    rows[0] = ROWS[0]
+    check(rows, is_clean=True)
+    with pytest.raises(InvalidInputError, match="columns"):
+        check(rows)
+    rows[:, 3] = ROWS[:100, 3]
+    with pytest.raises(InvalidInputError, match="columns"):
+        check(rows, is_clean=True)
+
+
+def test_the_operators_own_module_is_checked_like_a_graph(tmp_path):
+    federate(tmp_path / "log", mlp, "unit", "zeros", False, True, None)
+    with RoundLog(tmp_path / "log") as log, pytest.raises(InvalidInputError, match="-1 to 1"):
+        check_scale(log, Network(log, f"{__name__}:mlp"), 2 * PIXELS[:1] - 1, "the sample")
+
+
+def range_of(example):
+    return describe_input(np.asarray(example), None, None, is_tokens=False).range
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 30), (64, 30), (32, 1), (1, 1, 8, 8), (32, 3, 16, 16), (32, 8, 8, 1)])
+def test_made_up_example_says_nothing(shape):
+    ramp = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    repeated = np.broadcast_to(RNG.random(shape[1:]), shape)
+    made_up = [np.zeros(shape), np.ones(shape), RNG.normal(size=shape), RNG.random(shape), ramp, repeated]
+    assert [range_of(example) for example in made_up] == [None] * 6
+
+
+def test_real_example_gives_a_range_that_shows_no_row():
+    assert range_of(PIXELS[:32]) == range_of(0.5 * PIXELS[:32]) == Range(low=(0,), high=(1,))
+    assert range_of(SCALES["standard"](PIXELS[:32])) == Range(low=(-0.8,), high=(1.9,))
+    assert range_of(ROWS[:15]) is None
+    found = range_of(ROWS[:100])
+    assert (found.low[3], found.high[3]) == (0, 1400)  # The mean area is 703, and its deviation 319.
