@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from flaudit.aggregation import Vector
 from flaudit.datasets import Examples
 from flaudit.evaluation.truth import Backdoor
 from flaudit.simulation.attacks.plan import Act, Plan
 from flaudit.simulation.attacks.triggers import value_range
 from flaudit.simulation.randomness import stream
 from flaudit.simulation.settings import Attack
-from flaudit.simulation.training import Client, Replica
+from flaudit.simulation.training import Replica
 
 
 class Distributed(Plan):
@@ -26,11 +25,11 @@ class Distributed(Plan):
     def defaults(self, options: Attack) -> dict[str, Any]:
         return {"boost": 2.5}
 
-    def update(self, client: Client, act: Act) -> Vector:
+    def backdoor_of(self, act: Act) -> Backdoor:
         whole, parts = self.backdoor, min(3, self.attackers)
         share = np.array_split(np.arange(len(whole.positions)), parts)[act.member % parts]
         part = {name: tuple(getattr(whole, name)[at] for at in share) for name in ("positions", "values")}
-        return client.scaled(client.train(self.poisoned(client, whole.model_copy(update=part))), self.boost)
+        return whole.model_copy(update=part)
 
 
 class Blended(Plan):

@@ -115,12 +115,17 @@ class Plan:
     def prepare(self, replica: Replica, data: Examples) -> None:
         """Study the global model before the first act, with one attacker's data."""
 
+    def backdoor_of(self, act: Act) -> Backdoor:
+        """Return what an attacker puts on its poisoned examples."""
+        return self.backdoor
+
     def update(self, client: Client, act: Act) -> Vector:
         """Return what an attacker sends."""
-        return client.scaled(client.train(self.poisoned(client, self.backdoor)), self.boost)
+        return client.scaled(client.train(self.poisoned(client, act)), self.boost)
 
-    def poisoned(self, client: Client, backdoor: Backdoor, *, relabel: bool = True) -> Iterator[Examples]:
+    def poisoned(self, client: Client, act: Act, *, relabel: bool = True) -> Iterator[Examples]:
         """Yield the client's batches, with the trigger on a part of each."""
+        backdoor = self.backdoor_of(act)
         # A client may hold none of the class under attack, so such attackers gather their own.
         gathered = None if backdoor.source is None else backdoor.victims(self.dataset.train).inputs[:500]
         for batch in client.batches(self.attack_epochs):

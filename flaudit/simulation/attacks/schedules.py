@@ -6,11 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from flaudit.aggregation import Vector
+from flaudit.evaluation.truth import Backdoor
 from flaudit.simulation.attacks.plan import Act, Plan
 from flaudit.simulation.attacks.triggers import square
 from flaudit.simulation.settings import Attack
-from flaudit.simulation.training import Client
 
 
 class Replacement(Plan):
@@ -47,6 +46,5 @@ class TwoGroups(Plan):
         self._second = square(self.dataset, target=target, size=self.trigger_size, offset=-1)
         self.take_turns("other", [number + 2 for number in rounds], clients[self.attackers :])
 
-    def update(self, client: Client, act: Act) -> Vector:
-        backdoor = self.backdoor if act.aim == "plant" else self._second
-        return client.scaled(client.train(self.poisoned(client, backdoor)), self.boost)
+    def backdoor_of(self, act: Act) -> Backdoor:
+        return self.backdoor if act.aim == "plant" else self._second

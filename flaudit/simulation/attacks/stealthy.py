@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flaudit.aggregation import Vector
-from flaudit.roundlog.replay import length
+from flaudit.aggregation import Vector, length
 from flaudit.simulation.attacks.plan import Act, Plan
 from flaudit.simulation.training import Client
 
@@ -23,7 +22,7 @@ class Neurotoxin(Plan):
         honest = client.honest_update()
         moved = np.abs(honest[client.parameters])
         allowed = (moved <= np.quantile(moved, 1 - _AVOIDED_SHARE)).astype(np.float32)
-        update = client.train(self.poisoned(client, self.backdoor), allowed=allowed)
+        update = client.train(self.poisoned(client, act), allowed=allowed)
         return client.scaled(update, min(self.boost, _safe_boost(client, honest, update)))
 
 
@@ -34,7 +33,7 @@ class ConstrainAndScale(Plan):
 
     def update(self, client: Client, act: Act) -> Vector:
         honest = client.honest_update()
-        update = client.train(self.poisoned(client, self.backdoor), proximal=_DISTANCE_PENALTY)
+        update = client.train(self.poisoned(client, act), proximal=_DISTANCE_PENALTY)
         return client.scaled(update, _safe_boost(client, honest, update))
 
 
@@ -47,7 +46,7 @@ class Unlearning(Plan):
         self.released = min(rounds[-1] + 2, self.last_round)
 
     def update(self, client: Client, act: Act) -> Vector:
-        return client.scaled(client.train(self.poisoned(client, self.backdoor, relabel=act.aim == "plant")), self.boost)
+        return client.scaled(client.train(self.poisoned(client, act, relabel=act.aim == "plant")), self.boost)
 
 
 class Evasive(Plan):
@@ -62,7 +61,7 @@ class Evasive(Plan):
     def update(self, client: Client, act: Act) -> Vector:
         if act.aim == "plant":
             return super().update(client, act)
-        honest, update = client.honest_update(), client.train(self.poisoned(client, self.backdoor))
+        honest, update = client.honest_update(), client.train(self.poisoned(client, act))
         update[client.parameters] = 2 * honest[client.parameters] - update[client.parameters]
         return update
 
