@@ -35,6 +35,7 @@ def run(words):
         ("repair --model-out m.pt --rho 1", "--rho needs --method subtract"),
         ("repair --model-out m.pt --method subtract --skew -0.07", "--skew needs --method fast-fedul"),
         ("repair --model-out m.pt --method subtract --alpha 0.01", "--alpha does nothing with --method subtract"),
+        ("attribute --device tpu", "--device must be"),
         ("attribute --force", "--force does nothing"),
         ("compliance-report --init --fail-on-findings", "--init"),
         ("compliance-report --init --sample trap.pt", "--sample does nothing with --init"),
