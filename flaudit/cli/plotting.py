@@ -30,7 +30,7 @@ def run_and_plot(
 
     samples = settings.sample if isinstance(settings, Inquiry) else ()
     plots.check_plot(
-        plot, received, [*samples, *(one for one in astuple(settings) if isinstance(one, Path))], force=force
+        plot, received, [*samples, *(value for value in astuple(settings) if isinstance(value, Path))], force=force
     )
     findings = stage(received)
     plots.plot(findings, plot, settings, force=force)

@@ -49,11 +49,11 @@ def summarise(visibility: "Visibility") -> Iterator[str]:
     yield from table(list(_facts(visibility)))
     rows = [
         (
-            one.measure,
-            _PEERS[one.peers],
-            *("-" if x is None else f"{x:.5g}" for x in (one.others, one.suspects, one.p_value)),
+            compared.measure,
+            _PEERS[compared.peers],
+            *("-" if x is None else f"{x:.5g}" for x in (compared.others, compared.suspects, compared.p_value)),
         )
-        for one in visibility.likeness
+        for compared in visibility.likeness
     ]
     if rows:
         yield from ["", *table([("Similarity", "Others from", "Others", "Suspects", "p-value"), *rows])]
@@ -68,8 +68,8 @@ def _facts(visibility: "Visibility") -> Iterator[tuple[str, str]]:
             "Suspect",
             f"{counted(visibility.suspect_updates, 'update')}; rounds {spans(visibility.suspect_rounds, 20)}",
         )
-    if checked := [one for one in visibility.losses if one.abnormal is not None]:
-        abnormal = spans([one.round for one in checked if one.abnormal], 20) or "none"
+    if checked := [check for check in visibility.losses if check.abnormal is not None]:
+        abnormal = spans([check.round for check in checked if check.abnormal], 20) or "none"
         yield "FedCav", f"abnormal rounds, of {len(checked):,} checked: {abnormal}"
     for kind, models in {"global": visibility.global_models, "local": visibility.local_models}.items():
         if models is not None and models.togetherness is not None:

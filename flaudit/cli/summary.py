@@ -26,7 +26,7 @@ def summarise(findings: Findings, naming: Naming = Naming(), first: Sequence[tup
     for rows in (
         _shifts(findings),
         _clients(findings, naming),
-        [(one.name, f"{one.value:.4f}") for one in findings.of(Metric)],
+        [(metric.name, f"{metric.value:.4f}") for metric in findings.of(Metric)],
     ):
         if rows:
             yield from ["", *table(rows)]
@@ -44,11 +44,11 @@ def _facts(findings: Findings, naming: Naming) -> Iterator[tuple[str, str]]:
         yield "Attack rounds", spans(findings.flagged_rounds) or "none found"
     if findings.step("attribute") is not None and not findings.flagged_clients:
         yield "Attackers", "none named"
-    for one in omissions_of(findings):
-        clients = ", ".join(naming.clients(one.clients)[:_MAX_ROWS])
-        where = f"{one.reason} in round{'s' * (one.count > 1)} {spans(one.rounds)}"
+    for omission in omissions_of(findings):
+        clients = ", ".join(naming.clients(omission.clients)[:_MAX_ROWS])
+        where = f"{omission.reason} in round{'s' * (omission.count > 1)} {spans(omission.rounds)}"
         where += f", from {clients}" if clients else ""
-        yield "Not judged", where if one.rounds else naming.detail(one)
+        yield "Not judged", where if omission.rounds else naming.detail(omission)
     if findings.of(Edited):
         yield "Warning", "these findings were edited, and accepted with --accept-edited"
 
@@ -56,7 +56,9 @@ def _facts(findings: Findings, naming: Naming) -> Iterator[tuple[str, str]]:
 def _shifts(findings: Findings) -> list[tuple[object, ...]]:
     if findings.step("detect-rounds") is not None:
         return []
-    changes = ((one, one.difference) for one in findings.each(Similarity) if one.difference is not None)
+    changes = (
+        (measured, measured.difference) for measured in findings.each(Similarity) if measured.difference is not None
+    )
     if not (largest := heapq.nsmallest(10, changes, key=lambda change: change[1].euclidean)):
         return []
     names = ("cosine", "euclidean", "jensen_shannon")
@@ -64,26 +66,26 @@ def _shifts(findings: Findings) -> list[tuple[object, ...]]:
         ("Largest shifts", "Cosine", "Euclidean", "Jensen-Shannon"),
         *(
             (
-                f"round {one.round}",
-                *(f"{getattr(one, name):.3f} ({getattr(change, name):+.3f})" for name in names),
+                f"round {measured.round}",
+                *(f"{getattr(measured, name):.3f} ({getattr(change, name):+.3f})" for name in names),
             )
-            for one, change in sorted(largest, key=lambda change: change[0].round)
+            for measured, change in sorted(largest, key=lambda change: change[0].round)
         ),
     ]
 
 
 def _clients(findings: Findings, naming: Naming) -> list[tuple[object, ...]]:
-    accused = sorted(findings.accused, key=lambda one: (-one.score, naming.client(one.client)))
+    accused = sorted(findings.accused, key=lambda suspect: (-suspect.score, naming.client(suspect.client)))
     if not accused:
         return []
     rows: list[tuple[object, ...]] = [("Attacker", "Score", "Rounds")]
-    for one in accused[:_MAX_ROWS]:
-        note = f" (rejected by the server in {spans(one.attempts)})" if one.attempts else ""
-        note += " (by attendance alone)" if one.evidence.get("basis") == "co-occurrence" else ""
-        rows.append((naming.client(one.client), f"{one.score:.1f}", spans(one.rounds) + note))
+    for suspect in accused[:_MAX_ROWS]:
+        note = f" (rejected by the server in {spans(suspect.attempts)})" if suspect.attempts else ""
+        note += " (by attendance alone)" if suspect.evidence.get("basis") == "co-occurrence" else ""
+        rows.append((naming.client(suspect.client), f"{suspect.score:.1f}", spans(suspect.rounds) + note))
     if len(accused) > _MAX_ROWS:
         rows.append((f"{len(accused) - _MAX_ROWS} more", "", "see --json"))
-    if others := [one.score for one in findings.each(ClientFinding) if not one.flagged]:
+    if others := [judged.score for judged in findings.each(ClientFinding) if not judged.flagged]:
         rows.append((f"({len(others)} others)", f"{max(others):.1f}", "at most; not accused"))
     return rows
 
@@ -93,9 +95,11 @@ def _conclusions(findings: Findings, naming: Naming) -> Iterator[str]:
         yield f"Verdict: {_HEADLINES[verdict.verdict]}. {verdict.reason}"
     elif findings.step("detect-rounds") is not None:
         yield "This method flags some rounds of any log. Run flaudit attribute for a verdict."
-    for one in findings.of(Repair):
-        yield f"Repair: {one.status}. {one.reason}" + (f" Written to {naming.path(one.path)}." if one.path else "")
-        if isinstance(bound := one.evidence.get("bound"), dict):
+    for repair in findings.of(Repair):
+        yield f"Repair: {repair.status}. {repair.reason}" + (
+            f" Written to {naming.path(repair.path)}." if repair.path else ""
+        )
+        if isinstance(bound := repair.evidence.get("bound"), dict):
             distance, theorem, corrected = map(bound.get, ("distance", "theorem", "corrected"))
             yield (
                 f"The result lies {distance} from the model that the other clients' logged updates give. "

@@ -19,7 +19,7 @@ def validate(
     from flaudit.inspection.validation import validate
 
     result = validate(log, expect=expect)
-    residual = max((one.relative for one in result.residuals), default=None)
+    residual = max((residual.relative for residual in result.residuals), default=None)
     if pipe.wants_stream(as_json):
         facts = {"valid": True, "digest": result.digest, "sealed": result.sealed, "rounds": result.rounds}
         write_lines([json.dumps(facts | {"replayed_rounds": len(result.residuals), "largest_residual": residual})])

@@ -56,7 +56,11 @@ def _apply(name: str, rule: Rule, facts: Facts) -> Result:
         points = [Point("not_applicable", "The manifest declares that this law does not apply.", [], {})]
         return Result(name, rule.title, "not_applicable", citations, points)
     seen = list(CHECKS[name](facts))
-    if rule.needs_attendance and facts.unattended_rounds and {one.status for one in seen} != {"not_applicable"}:
+    if (
+        rule.needs_attendance
+        and facts.unattended_rounds
+        and {observation.status for observation in seen} != {"not_applicable"}
+    ):
         seen.append(Observation("unknown", UNATTENDED, rounds=facts.unattended_rounds))
     start = min(starts.values())
     if earliest < start <= facts.as_of:
@@ -72,25 +76,25 @@ def _from_start(seen: list[Observation], start: date, facts: Facts) -> list[Obse
     early = {number for number, day in facts.days.items() if day < start}
     note = f"These rounds ran before the law began to apply on {start}, and no later one is at fault."
     faults, excused = [], []
-    for one in (one for one in seen if one.status in ("gap", "unknown")):
-        if before := [number for number in one.rounds if number in early]:
-            excused.append(Observation("not_applicable", note, one.client, before))
-        if (after := [number for number in one.rounds if number not in early]) or not before:
-            faults.append(one._replace(rounds=after))
+    for observation in (observation for observation in seen if observation.status in ("gap", "unknown")):
+        if before := [number for number in observation.rounds if number in early]:
+            excused.append(Observation("not_applicable", note, observation.client, before))
+        if (after := [number for number in observation.rounds if number not in early]) or not before:
+            faults.append(observation._replace(rounds=after))
     # A check words its praise for all rounds, so that is untrue once any is excused.
     return faults or excused or seen
 
 
 def _points(observations: Iterable[Observation], facts: Facts) -> list[Point]:
     groups = defaultdict(list)
-    for one in observations:
-        groups[one.status, one.note].append(one)
+    for observation in observations:
+        groups[observation.status, observation.note].append(observation)
     worst = min((status for status, _ in groups), key=STATUSES.index)
     points = []
     for (status, note), alike in groups.items():
         clients = defaultdict[str | None, set[int]](set)
-        for one in alike:
-            clients[one.client].update(one.rounds)
+        for observation in alike:
+            clients[observation.client].update(observation.rounds)
         named = {client: sorted(rounds) for client, rounds in clients.items() if client is not None}
         rounds = sorted(set().union(*clients.values()))
         is_unfilled = (
@@ -98,4 +102,6 @@ def _points(observations: Iterable[Observation], facts: Facts) -> list[Point]:
         )
         points.append(Point(status, note, rounds, {} if is_unfilled else named))  # No use listing everyone.
     # What went well for some clients would only blur what did not for others.
-    return sorted((one for one in points if one.status in (worst, "unknown")), key=lambda one: one.status != worst)
+    return sorted(
+        (point for point in points if point.status in (worst, "unknown")), key=lambda point: point.status != worst
+    )

@@ -41,7 +41,7 @@ def clocks_of(facts: Facts) -> list[Clock]:
     ):
         return []
     clocks = [_clock(name, duty, facts) for name, duty in _duties_of(manifest).items()]
-    return sorted(clocks, key=lambda one: (one.state == "not-in-force", _length_in_hours(LAW.duties[one.id])))
+    return sorted(clocks, key=lambda clock: (clock.state == "not-in-force", _length_in_hours(LAW.duties[clock.id])))
 
 
 def duty_starts(manifest: Manifest) -> dict[Regime, date]:

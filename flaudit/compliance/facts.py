@@ -68,7 +68,7 @@ class Facts:
     @cached_property
     def times(self) -> dict[int, datetime]:
         """The time of each dated round."""
-        return {number: one.time for number, one in self.log.rounds.items() if one.time}
+        return {number: record.time for number, record in self.log.rounds.items() if record.time}
 
     @cached_property
     def days(self) -> dict[int, date]:
@@ -94,7 +94,7 @@ class Facts:
     @cached_property
     def attack_rounds(self) -> list[int]:
         """The flagged rounds, likewise."""
-        rounds = {*self.findings.flagged_rounds, *(number for one in self.suspects for number in one.rounds)}
+        rounds = {*self.findings.flagged_rounds, *(number for suspect in self.suspects for number in suspect.rounds)}
         return sorted(rounds) if self.verdict == "backdoor" else []
 
     @property

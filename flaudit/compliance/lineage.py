@@ -28,10 +28,12 @@ class Lineage:
 
 def backdoor_lineage(facts: Facts) -> Lineage | None:
     """Return what descends from the attack. A round in which the server rejected every shot taints nothing."""
-    landed = {number for one in facts.suspects for number in one.rounds if number not in (one.attempts or ())}
-    stopped = {number for one in facts.suspects for number in one.attempts or ()} - landed
+    landed = {
+        number for suspect in facts.suspects for number in suspect.rounds if number not in (suspect.attempts or ())
+    }
+    stopped = {number for suspect in facts.suspects for number in suspect.attempts or ()} - landed
     rounds = [number for number in facts.attack_rounds if number not in stopped]
-    return _from(facts, "backdoor", [one.client for one in facts.suspects], rounds[0]) if rounds else None
+    return _from(facts, "backdoor", [suspect.client for suspect in facts.suspects], rounds[0]) if rounds else None
 
 
 def erasure_lineage(facts: Facts) -> Lineage | None:
@@ -39,7 +41,7 @@ def erasure_lineage(facts: Facts) -> Lineage | None:
     asked = dict.fromkeys(request.client for request in facts.manifest.requests if request.kind == "erasure")
     clients = [client for client in asked if client in facts.attendance.aggregated]
     return (
-        _from(facts, "erasure", clients, min(facts.attendance.aggregated[one][0] for one in clients))
+        _from(facts, "erasure", clients, min(facts.attendance.aggregated[client][0] for client in clients))
         if clients
         else None
     )

@@ -11,4 +11,7 @@ def starter_manifest(clients: Iterable[str]) -> str:
 
 
 def _escaped(text: str) -> str:
-    return "".join(one if one.isprintable() and one not in '"\\' else f"\\U{ord(one):08X}" for one in text)
+    return "".join(
+        character if character.isprintable() and character not in '"\\' else f"\\U{ord(character):08X}"
+        for character in text
+    )

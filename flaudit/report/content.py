@@ -87,9 +87,9 @@ class Report:
     @property
     def gaps(self) -> list[Result]:
         """The rules that the log or the manifest contradicts."""
-        return [one for one in self.checks if one.status == "gap"]
+        return [result for result in self.checks if result.status == "gap"]
 
     @property
     def unknowns(self) -> list[Result]:
         """The rules that could not be decided."""
-        return [one for one in self.checks if one.status == "unknown"]
+        return [result for result in self.checks if result.status == "unknown"]

@@ -29,7 +29,7 @@ def document(report: Report, figures: Sequence[Block]) -> Iterator[Block]:
     if metrics := report.incident.metrics:
         yield Heading("Measurements on the operator's data", 3)
         yield Table(
-            {"Measure": 70, "Value": 30}, [[name.replace("_", " "), f"{one:.3f}"] for name, one in metrics.items()]
+            {"Measure": 70, "Value": 30}, [[name.replace("_", " "), f"{value:.3f}"] for name, value in metrics.items()]
         )
     yield from _lineages(report)
     yield from _checks(report)
@@ -68,7 +68,7 @@ def _repair(repair: Repair, incident: Incident) -> Iterator[Block]:
     tried = repair.evidence.get("candidates")
     if isinstance(tried, list):
         columns = {"Candidate": 22, "Label gone": 11, "Trigger dead": 12, "Behaviour kept": 14, "Layers disturbed": 14}
-        rows = [_candidate_row(one, repair) for one in tried if isinstance(one, dict)]
+        rows = [_candidate_row(candidate, repair) for candidate in tried if isinstance(candidate, dict)]
         yield Table(columns | {"Answers kept": 13, "Trigger success": 14}, rows)
         yield Paragraph(_NOT_ERASURE, "note")
 
@@ -90,14 +90,17 @@ def _lineages(report: Report) -> Iterator[Block]:
     yield Heading("Models that descend from these clients, and who was sent them", 3)
     rows = [
         [
-            Cell("The attack" if one.cause == "backdoor" else "Data to be erased", [listed(one.clients, MAX_NAMES)]),
-            Cell(f"Round {one.first_round} on", [f"stored: {spans(one.checkpoints, MAX_NAMES)}"]),
             Cell(
-                "At least " * (not one.is_complete) + counted(len(one.recipients), "client"),
-                [listed(one.recipients, MAX_ROWS)],
+                "The attack" if lineage.cause == "backdoor" else "Data to be erased",
+                [listed(lineage.clients, MAX_NAMES)],
+            ),
+            Cell(f"Round {lineage.first_round} on", [f"stored: {spans(lineage.checkpoints, MAX_NAMES)}"]),
+            Cell(
+                "At least " * (not lineage.is_complete) + counted(len(lineage.recipients), "client"),
+                [listed(lineage.recipients, MAX_ROWS)],
             ),
         ]
-        for one in report.lineages
+        for lineage in report.lineages
     ]
     yield Table({"Descend from": 28, "Models": 22, "Sent to": 50}, rows)
     note = "A client counts as a recipient if the log has it sampled for a later round. Deployments are not in the log."
@@ -106,7 +109,7 @@ def _lineages(report: Report) -> Iterator[Block]:
 
 def _checks(report: Report) -> Iterator[Block]:
     yield Heading("Checks against the law")
-    counts = Counter(one.status for one in report.checks)
+    counts = Counter(result.status for result in report.checks)
     tally = ", ".join(f"{status.replace('_', ' ')} {counts[status]}" for status in STATUSES)
     scope = (
         "" if "regimes" in report.operator else " No regimes are declared, so each rule holds only if its law applies."
@@ -117,13 +120,13 @@ def _checks(report: Report) -> Iterator[Block]:
         "says so. Evidenced: the log supports it. A log can contradict the law, but cannot prove that it was kept.",
         "note",
     )
-    results = sorted(report.checks, key=lambda one: STATUSES.index(one.status))
-    yield Table({"Status": 14, "Requirement": 36, "Finding": 50}, [_check_row(one) for one in results])
+    results = sorted(report.checks, key=lambda result: STATUSES.index(result.status))
+    yield Table({"Status": 14, "Requirement": 36, "Finding": 50}, [_check_row(result) for result in results])
     yield Heading("Guidance that binds nobody", 3)
-    statuses = {one.rule: one.status.replace("_", " ") for one in report.checks}
+    statuses = {result.rule: result.status.replace("_", " ") for result in report.checks}
     rows: list[list[str | Cell]] = [
-        [Cell(one.name, [one.principle]), "; ".join(f"{rule}: {statuses[rule]}" for rule in one.rules)]
-        for one in LAW.guidance
+        [Cell(guide.name, [guide.principle]), "; ".join(f"{rule}: {statuses[rule]}" for rule in guide.rules)]
+        for guide in LAW.guidance
     ]
     yield Table({"Guidance": 50, "Rules that bear on it": 50}, rows)
 
@@ -131,9 +134,9 @@ def _checks(report: Report) -> Iterator[Block]:
 def _check_row(result: Result) -> list[str | Cell]:
     first, *others = result.points[:_MAX_POINTS]
     lines = [concerned(first)]
-    for one in others:
+    for point in others:
         lead = "If it were" if result.status == "not_applicable" else "Also"
-        lines += [f"{lead}, {one.status.replace('_', ' ')}: {one.note}", concerned(one)]
+        lines += [f"{lead}, {point.status.replace('_', ' ')}: {point.note}", concerned(point)]
     if rest := result.points[_MAX_POINTS:]:
         lines.append(f"{len(rest):,} more are in the JSON report.")
     return [
@@ -147,8 +150,12 @@ def _limits(report: Report) -> Iterator[Block]:
     yield Heading("What could not be judged")
     if unjudged := report.incident.unjudged:
         rows: list[list[str | Cell]] = [
-            [Cell(one.detail, [one.reason]), spans(one.rounds, MAX_NAMES), listed(one.clients, MAX_NAMES)]
-            for one in unjudged[:MAX_ROWS]
+            [
+                Cell(omission.detail, [omission.reason]),
+                spans(omission.rounds, MAX_NAMES),
+                listed(omission.clients, MAX_NAMES),
+            ]
+            for omission in unjudged[:MAX_ROWS]
         ]
         yield Table({"Not to be counted as clean": 50, "Rounds": 25, "Clients": 25}, rows)
     yield Items(
@@ -166,13 +173,15 @@ def _limits(report: Report) -> Iterator[Block]:
 
 def _custody(report: Report) -> Iterator[Block]:
     yield Heading("Chain of custody")
-    exhibits = [[Cell(one.kind, [one.path]), Cell(one.sha256, style="digest")] for one in report.exhibits]
+    exhibits = [
+        [Cell(exhibit.kind, [exhibit.path]), Cell(exhibit.sha256, style="digest")] for exhibit in report.exhibits
+    ]
     yield Table({"Exhibit": 34, "SHA-256": 66}, exhibits)
     note = (
         "The log's digest is the head of its chain, as flaudit validate prints it; the others are those of the files."
     )
     yield Paragraph(note, "note")
-    steps = [[one.command, _parameters(one.params), one.tool_version or ""] for one in report.steps]
+    steps = [[step.command, _parameters(step.params), step.tool_version or ""] for step in report.steps]
     own = _parameters({"as_of": str(report.as_of), "pseudonymise": report.is_pseudonymous})
     yield Table(
         {"Step": 20, "Parameters": 68, "Version": 12}, [*steps, ["compliance-report", own, report.tool_version]]

@@ -41,13 +41,13 @@ def gather(facts: Facts, declared_in: Sequence[Path], naming: Naming) -> Report:
         warnings=list(_warnings(facts, naming)),
         clocks=clocks_of(facts),
         lineages=[
-            replace(one, clients=naming.clients(one.clients), recipients=naming.clients(one.recipients))
-            for one in (backdoor_lineage(facts), erasure_lineage(facts))
-            if one is not None
+            replace(lineage, clients=naming.clients(lineage.clients), recipients=naming.clients(lineage.recipients))
+            for lineage in (backdoor_lineage(facts), erasure_lineage(facts))
+            if lineage is not None
         ],
         checks=[_named_result(result, naming) for result in audit(facts)],
         exhibits=list(_exhibits(facts, incident, declared_in, naming)),
-        steps=[_named_step(one, naming) for one in facts.findings.ever(Step)],
+        steps=[_named_step(step, naming) for step in facts.findings.ever(Step)],
     )
 
 
@@ -58,14 +58,16 @@ def _incident(facts: Facts, naming: Naming) -> Incident:
     return Incident(
         verdict=verdict.verdict if verdict else "not-investigated",
         reason=verdict.reason if verdict else "",
-        evidence={name: one for name, one in (verdict.evidence if verdict else {}).items() if isinstance(one, float)},
-        samples=[one.model_copy(update={"path": naming.path(one.path)}) for one in findings.of(Sample)],
+        evidence={
+            name: value for name, value in (verdict.evidence if verdict else {}).items() if isinstance(value, float)
+        },
+        samples=[sample.model_copy(update={"path": naming.path(sample.path)}) for sample in findings.of(Sample)],
         attack_rounds=facts.attack_rounds,
         first_attack_at=times[0],
         last_attack_at=times[-1],
         suspects=list(_suspects(facts, naming)),
         repair=repair and repair.model_copy(update={"path": repair.path and naming.path(repair.path)}),
-        metrics={one.name: one.value for one in findings.of(Metric)},
+        metrics={metric.name: metric.value for metric in findings.of(Metric)},
         unjudged=list(_unjudged(facts, naming)),
         is_edited=bool(findings.of(Edited)),
     )
@@ -74,24 +76,24 @@ def _incident(facts: Facts, naming: Naming) -> Incident:
 def _suspects(facts: Facts, naming: Naming) -> Iterator[Suspect]:
     step = facts.findings.step("attribute")
     method = step.params.get("method", "default") if step else "default"
-    for one in sorted(facts.suspects, key=lambda one: (-one.score, naming.client(one.client))):
+    for suspect in sorted(facts.suspects, key=lambda suspect: (-suspect.score, naming.client(suspect.client))):
         yield Suspect(
-            client=naming.client(one.client),
-            score=one.score,
-            rounds=list(one.rounds),
-            rejected_rounds=list(one.attempts or ()),
-            rounds_attended=len(facts.attendance.sent.get(one.client, ())),
-            basis=str(one.evidence.get("basis") or ("updates" if method == "default" else method)),
+            client=naming.client(suspect.client),
+            score=suspect.score,
+            rounds=list(suspect.rounds),
+            rejected_rounds=list(suspect.attempts or ()),
+            rounds_attended=len(facts.attendance.sent.get(suspect.client, ())),
+            basis=str(suspect.evidence.get("basis") or ("updates" if method == "default" else method)),
         )
 
 
 def _unjudged(facts: Facts, naming: Naming) -> Iterator[Unjudged]:
-    for one in omissions_of(facts.findings):
+    for omission in omissions_of(facts.findings):
         yield Unjudged(
-            reason=one.reason,
-            detail=naming.detail(one) + " Likewise for the others." * (one.count > 1),
-            rounds=sorted(one.rounds),
-            clients=naming.clients(one.clients),
+            reason=omission.reason,
+            detail=naming.detail(omission) + " Likewise for the others." * (omission.count > 1),
+            rounds=sorted(omission.rounds),
+            clients=naming.clients(omission.clients),
         )
 
 
@@ -141,7 +143,7 @@ def _exhibits(facts: Facts, incident: Incident, declared_in: Sequence[Path], nam
         for piece in pieces_of(facts.findings):
             digest.update(piece)
         yield Exhibit("Findings", "", digest.hexdigest())
-    yield from dict.fromkeys(Exhibit("Sample", one.path, one.sha256) for one in incident.samples)
+    yield from dict.fromkeys(Exhibit("Sample", sample.path, sample.sha256) for sample in incident.samples)
     if incident.repair and incident.repair.sha256:
         yield Exhibit("Repaired model", incident.repair.path or "", incident.repair.sha256)
     for kind, path in zip(("Manifest", "Client table"), declared_in, strict=False):

@@ -75,8 +75,8 @@ def _key_of(log: "RoundLog") -> bytes:
     records = iter(log.rounds.values())
     start = next(records)
     for record in records:
-        arrays = [record.model, record.aggregate, *(one.update for _, one in record.updates)]
-        if record.model != start.model and (digests := [one.sha256 for one in arrays if one]):
+        arrays = [record.model, record.aggregate, *(sender.update for _, sender in record.updates)]
+        if record.model != start.model and (digests := [array.sha256 for array in arrays if array]):
             return hmac.digest(b"flaudit pseudonyms 1", " ".join(digests).encode(), "sha256")
     raise InsufficientEvidenceError("--pseudonymise needs a log with a trained round, from which it derives its key")
 

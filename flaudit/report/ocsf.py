@@ -32,9 +32,9 @@ def ocsf_events(report: Report) -> Iterator[Event]:
         info: Event = {"title": HEADLINES[incident.verdict], "desc": " ".join([summary_of(report), *report.warnings])}
         if incident.verdict == "backdoor":
             info["attacks"] = [_POISONED_MODEL]
-        subject = " ".join(["verdict", *(f"{one.sha256} {one.released}" for one in incident.samples)])
+        subject = " ".join(["verdict", *(f"{sample.sha256} {sample.released}" for sample in incident.samples)])
         yield _event(report, _DETECTION, _SEVERITIES[incident.verdict], subject, info) | {
-            "resources": _resources((one.client, one.rounds) for one in incident.suspects),
+            "resources": _resources((suspect.client, suspect.rounds) for suspect in incident.suspects),
             "remediation": {"desc": " ".join(actions(report))},
             "unmapped": {"verdict": incident.verdict, "rounds": incident.attack_rounds, "edited": incident.is_edited},
         }
@@ -44,11 +44,11 @@ def ocsf_events(report: Report) -> Iterator[Event]:
 def _compliance(report: Report, result: Result) -> Event:
     info: Event = {
         "title": result.title,
-        "desc": " ".join(f"{one.note} {concerned(one)}".strip() for one in result.points),
+        "desc": " ".join(f"{point.note} {concerned(point)}".strip() for point in result.points),
     }
     status_id, status = _STATUSES.get(result.status, (_OTHER, result.status))
     is_gap = result.status == "gap"
-    faults = [one for one in result.points if is_gap and one.status == "gap"]
+    faults = [point for point in result.points if is_gap and point.status == "gap"]
     return _event(report, _COMPLIANCE, _MEDIUM if is_gap else _INFORMATIONAL, result.rule, info) | {
         "compliance": {
             "control": result.rule,
@@ -56,7 +56,7 @@ def _compliance(report: Report, result: Result) -> Event:
             "status": status,
             "status_id": status_id,
         },
-        "resources": _resources(pair for one in faults for pair in one.clients.items()),
+        "resources": _resources(pair for point in faults for pair in point.clients.items()),
     }
 
 

@@ -62,7 +62,9 @@ def summary_of(report: Report) -> str:
         return "The log was checked against the rules below. That does not clear the model."
     sentences = [incident.reason]
     if samples := incident.samples:
-        labels = listed(list(dict.fromkeys(f"\u201c{one.class_name or one.label}\u201d" for one in samples)), 3)
+        labels = listed(
+            list(dict.fromkeys(f"\u201c{sample.class_name or sample.label}\u201d" for sample in samples)), 3
+        )
         subject = f"{len(samples)} trapped samples" if samples[1:] else "the trapped sample"
         sentences.insert(0, f"The model of round {samples[0].released} gives {subject} the label {labels}.")
     if incident.verdict != "backdoor":
@@ -82,7 +84,7 @@ def actions(report: Report) -> Iterator[str]:
         yield "Keep the log and the sample unchanged, gather the evidence named above, and investigate again."
     elif incident.verdict == "no-evidence":
         yield "Treat this answer as an ordinary error. The finding says nothing about other inputs or other backdoors."
-    if unsent := [one.id for one in report.clocks if one.state in ("overdue", "due-today", "open")]:
+    if unsent := [clock.id for clock in report.clocks if clock.state in ("overdue", "due-today", "open")]:
         yield f"Send what is declared as required under \u201cDeadlines\u201d: {', '.join(unsent)}."
     if report.clocks:
         yield "Have the data-protection officer answer the questions below, and record the incident either way."
@@ -95,13 +97,13 @@ def actions(report: Report) -> Iterator[str]:
             else "most need a manifest, which flaudit compliance-report --init starts"
         )
         yield f"Settle the {counted(unknown, 'check')} that could not be decided: {advice}."
-    if not (gaps or unknown or unsent or any(one.state == "undecided" for one in report.clocks)):
+    if not (gaps or unknown or unsent or any(clock.state == "undecided" for clock in report.clocks)):
         yield "File this report."
 
 
 def _answer_to_backdoor(report: Report) -> Iterator[str]:
     incident = report.incident
-    for lineage in (one for one in report.lineages if one.cause == "backdoor"):
+    for lineage in (lineage for lineage in report.lineages if lineage.cause == "backdoor"):
         sent = f" The log has them sent to {counted(len(lineage.recipients), 'client')}." if lineage.recipients else ""
         yield f"Withdraw every model from round {lineage.first_round} on.{sent}"
     if incident.suspects:
@@ -120,19 +122,21 @@ def _who_and_when(incident: Incident) -> Iterator[Block]:
         yield Paragraph("The evidence does not single out any client.")
         return
     columns = {"Suspected client": 28, "Flagged in rounds": 30, "Rounds attended": 16, "Score": 8, "Rests on": 18}
-    yield Table(columns, [_suspect_row(one) for one in suspects[:MAX_ROWS]])
+    yield Table(columns, [_suspect_row(suspect) for suspect in suspects[:MAX_ROWS]])
     if suspects[MAX_ROWS:]:
         yield Paragraph(f"{len(suspects) - MAX_ROWS:,} more are in the JSON report.", "note")
 
 
-def _suspect_row(one: Suspect) -> list[str | Cell]:
-    rejected = [f"rejected by the server in {spans(one.rejected_rounds, MAX_NAMES)}"] if one.rejected_rounds else []
+def _suspect_row(suspect: Suspect) -> list[str | Cell]:
+    rejected = (
+        [f"rejected by the server in {spans(suspect.rejected_rounds, MAX_NAMES)}"] if suspect.rejected_rounds else []
+    )
     return [
-        Cell(one.client, style="strong"),
-        Cell(spans(one.rounds, MAX_NAMES), rejected),
-        str(one.rounds_attended),
-        f"{one.score:.1f}",
-        _BASES.get(one.basis, f"The method {one.basis}"),
+        Cell(suspect.client, style="strong"),
+        Cell(spans(suspect.rounds, MAX_NAMES), rejected),
+        str(suspect.rounds_attended),
+        f"{suspect.score:.1f}",
+        _BASES.get(suspect.basis, f"The method {suspect.basis}"),
     ]
 
 

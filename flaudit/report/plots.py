@@ -102,10 +102,10 @@ def _evaluation(findings: Findings, settings: Evaluation) -> Iterator["Panel"]:
         from flaudit.report.figures.learning import learning_chart
 
         yield learning_chart(findings)
-    if any(one.name == "accuracy_before" for one in metrics):
+    if any(metric.name == "accuracy_before" for metric in metrics):
         with open_log_of(findings, settings.log) as log:
             yield _curve(log, settings)
-    if findings.of(Sample) and any(one.path for one in findings.of(Repair)):
+    if findings.of(Sample) and any(repair.path for repair in findings.of(Repair)):
         from flaudit.report.figures.pictures import pictures
 
         try:

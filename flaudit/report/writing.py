@@ -164,8 +164,8 @@ def _figures(facts: Facts, case: CaseFile | None, naming: Naming) -> Iterator[Bl
 
 def named_files(findings: Findings) -> list[Path]:
     """Return the log, the samples and the models that a stream names."""
-    named = [one.path for one in findings.ever(Sample)] + [one.path for one in findings.ever(Repair)]
-    return [Path(one) for one in (findings.header.log.path, *named) if one]
+    named = [sample.path for sample in findings.ever(Sample)] + [repair.path for repair in findings.ever(Repair)]
+    return [Path(path) for path in (findings.header.log.path, *named) if path]
 
 
 def _inputs(source: Source, findings: Findings, log: RoundLog) -> list[Path | None]:

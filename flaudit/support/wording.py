@@ -7,7 +7,9 @@ from itertools import groupby
 
 def printable(text: str) -> str:
     """Return the text with control and formatting characters spelled out."""
-    return "".join(one if one.isprintable() else one.encode("unicode_escape").decode() for one in text)
+    return "".join(
+        character if character.isprintable() else character.encode("unicode_escape").decode() for character in text
+    )
 
 
 def spans(numbers: Iterable[int], limit: int | None = None) -> str:

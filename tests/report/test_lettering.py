@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -36,6 +37,11 @@ def test_only_what_no_font_has_is_spelled_out():
 def test_no_glyph_is_missing(format):
     name = HOSPITAL + SCRIPT_A
     assert as_sheet([chart(name), Paragraph(name)], format) != as_sheet([chart(name[::-1]), Paragraph(name)], format)
+
+
+def test_long_id_keeps_both_ends():
+    texts = ElementTree.fromstring(chart(f"a{HOSPITAL * 9}z").picture().svg).itertext()
+    assert any(re.fullmatch(r"a.{9,11}z  a\\u75c5.{40,52}z", text) for text in texts)
 
 
 def test_svg_has_the_id_and_its_spelling():

@@ -29,9 +29,9 @@ def flagged_aggregated(facts: Facts) -> Iterator[Observation]:
         yield missing("incident.detected_at or incident.aware_at")
     else:
         yield Observation("evidenced", f"The log shows no flagged client aggregated after {detected}.")
-        for one in facts.suspects:
-            rounds = facts.attendance.aggregated.get(one.client, [])
-            yield from facts.keep_off("after", detected, one.client, rounds, f"Still aggregated after {detected}.")
+        for suspect in facts.suspects:
+            rounds = facts.attendance.aggregated.get(suspect.client, [])
+            yield from facts.keep_off("after", detected, suspect.client, rounds, f"Still aggregated after {detected}.")
 
 
 def containment(facts: Facts) -> Iterator[Observation]:
@@ -45,7 +45,7 @@ def containment(facts: Facts) -> Iterator[Observation]:
     elif not facts.if_past(contained):
         yield Observation("unknown", f"incident.contained_at, {contained}, lies after the day of this report.")
     elif later := [
-        one for one in facts.attack_rounds if one in facts.days and facts.side_of(one, contained) == "after"
+        number for number in facts.attack_rounds if number in facts.days and facts.side_of(number, contained) == "after"
     ]:
         yield Observation(
             "unknown", f"incident.contained_at, {contained}, is before these attack rounds.", rounds=later

@@ -81,7 +81,7 @@ def _counted_twice(facts: Facts) -> Iterator[Observation]:
 
 def leakage(facts: Facts) -> Iterator[Observation]:
     """A membership-inference test does no better than the operator accepts."""
-    metrics = {one.name: one.value for one in facts.findings.of(Metric)}
+    metrics = {metric.name: metric.value for metric in facts.findings.of(Metric)}
     limit = facts.manifest.controls.max_membership_auc
     if "membership_auc_before" not in metrics:
         yield Observation("unknown", "Not measured: run flaudit evaluate with --members and --non-members.")

@@ -44,7 +44,7 @@ def record_retention(facts: Facts) -> Iterator[Observation]:
         yield missing("controls.record_retention_days")
         return
     regimes = [regime for regime in LAW.record_days if covers(regime, operator)]
-    for regime in [one for one in regimes if LAW.start_of(one, operator) <= facts.as_of] or regimes:
+    for regime in [law for law in regimes if LAW.start_of(law, operator) <= facts.as_of] or regimes:
         if days < (least := LAW.record_days[regime]):
             yield Observation("gap", f"Records are kept for {days} days; {LAW.acts[regime].name} asks for {least}.")
         else:

@@ -22,6 +22,7 @@ _STYLE = {
     "svg.hashsalt": "flaudit",
     "svg.fonttype": "none",  # The browser sets the text, so ids in any script can be read.
     "text.parse_math": False,
+    "text.hinting": "no_hinting",  # Otherwise text changes its width between the layout and the file.
     "font.size": 8.5,
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "text.color": INK,

@@ -24,8 +24,8 @@ _SCALE_TOP = 20.0  # At least; otherwise the highest of some innocent scores wou
 
 def charts(facts: Facts, naming: Naming) -> Iterator[Panel]:
     """Yield each chart, or a sentence on why there is none."""
-    strongest = sorted(facts.suspects, key=lambda one: -one.score)[:_MAX_NAMED]
-    named = {one.client: naming.client(one.client) for one in strongest}
+    strongest = sorted(facts.suspects, key=lambda suspect: -suspect.score)[:_MAX_NAMED]
+    named = {suspect.client: naming.client(suspect.client) for suspect in strongest}
     if facts.verdict is not None:
         attacks = facts.findings.flagged_spans if facts.attack_rounds else ()
         yield timeline(facts.findings.each(Similarity), attacks)
@@ -47,7 +47,7 @@ def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
     rows |= {client: at for at, client in enumerate(named)}
     grid = np.full((len(named) + height, width), np.nan)
     sent = ((client, number, 0.0) for client, numbers in facts.attendance.sent.items() for number in numbers)
-    scored = ((one.client, one.round, one.score) for one in facts.findings.each(UpdateFinding))
+    scored = ((update.client, update.round, update.score) for update in facts.findings.each(UpdateFinding))
     for client, number, score in chain(sent, scored):
         if client in rows and number in rounds:
             place = rows[client], (number - rounds.start) * width // len(rounds)
@@ -81,14 +81,16 @@ def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
 
 
 def _against_the_rest(facts: Facts, named: dict[str, str]) -> Panel:
-    suspects = {one.client for one in facts.suspects}
-    is_by_update = suspects <= {one.client for one in facts.findings.each(UpdateFinding) if one.flagged}
+    suspects = {suspect.client for suspect in facts.suspects}
+    is_by_update = suspects <= {update.client for update in facts.findings.each(UpdateFinding) if update.flagged}
     rows = {client: at for at, client in enumerate(named)}
     dots = defaultdict(set)
-    for one in facts.findings.each(UpdateFinding) if is_by_update else facts.findings.each(ClientFinding):
-        if one.client in named or one.client not in suspects:
+    for judged in facts.findings.each(UpdateFinding) if is_by_update else facts.findings.each(ClientFinding):
+        if judged.client in named or judged.client not in suspects:
             # Dots that would coincide are drawn once, which keeps the page small for any number of clients.
-            dots[one.flagged and one.client in named].add((float(f"{one.score:.3g}"), rows.get(one.client, len(rows))))
+            dots[judged.flagged and judged.client in named].add(
+                (float(f"{judged.score:.3g}"), rows.get(judged.client, len(rows)))
+            )
 
     def draw(figure: FigureBase) -> None:
         axes = figure.add_subplot(xlabel="Score", ylim=(len(rows) + 0.6, -0.6))

@@ -3,7 +3,7 @@
 from matplotlib.figure import FigureBase
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from flaudit.evaluation.behaviour import SPOT_CHECK
+from flaudit.evaluation.performance import SPOT_CHECK
 from flaudit.findings import Findings
 from flaudit.findings.schema import Learning, Metric
 from flaudit.report.figures.canvas import BLUE, GREY, Chart
@@ -19,11 +19,11 @@ def learning_chart(findings: Findings) -> Chart:
 
 def _draw(figure: FigureBase, findings: Findings) -> None:
     """Draw the panels side by side, with the counting baseline as a dashed line."""
-    curve, metrics = findings.of(Learning), {one.name: one.value for one in findings.of(Metric)}
+    curve, metrics = findings.of(Learning), {metric.name: metric.value for metric in findings.of(Metric)}
     for axes, (field, title) in zip(figure.subplots(1, len(_PANELS), sharex=True), _PANELS.items(), strict=True):
         axes.set(title=title, xlabel="Round")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        points = {one.round: value for one in curve if (value := getattr(one, field)) is not None}
+        points = {point.round: value for point in curve if (value := getattr(point, field)) is not None}
         axes.plot(list(points), list(points.values()), ".-", color=BLUE, linewidth=1.4, markersize=3)
         if not points:
             axes.text(0.5, 0.5, "Not in the log", ha="center", transform=axes.transAxes)

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from flaudit.support.wording import printable
 
 _OWN_FAMILY = "DejaVu Sans"  # It comes with matplotlib.
-_MAX_NAME = 16
+_MAX_NAME, _MAX_SPELLED, _SMALL = 16, 60, 6.5
 
 
 def lettered(text: str) -> tuple[str, list[str]]:
@@ -26,22 +26,26 @@ def lettered(text: str) -> tuple[str, list[str]]:
 
 def name_rows(axes: Axes, names: Mapping[float, str]) -> None:
     """Write names at these heights beside the axes."""
-    labels = [_label(printable(name)) for name in names.values()]
-    axes.set_yticks(list(names), [text for text, _ in labels])
-    for tick, (_, families) in zip(axes.get_yticklabels(), labels, strict=True):
-        tick.set_fontfamily(families)
-
-
-def _label(name: str) -> tuple[str, list[str]]:
-    if len(name) > _MAX_NAME:  # Long ids mostly differ at their ends, so both are kept.
-        name = f"{name[:7]}\N{HORIZONTAL ELLIPSIS}{name[-8:]}"
-    text, families = lettered(name)
-    if text == name:
-        return text, families
-    lines = [lettered(name[at : at + _MAX_NAME // 2])[0] for at in range(0, len(name), _MAX_NAME // 2)]
+    shortened = [_shortened(printable(name)) for name in names.values()]
+    labels = list(map(lettered, shortened))
     # An SVG's text is set by the viewer, who may have the font that this machine lacks.
     is_svg = matplotlib.rcParams["savefig.format"] == "svg"
-    return f"{name}  " * is_svg + "\n".join(lines), families
+    texts = [f"{name}  " * (is_svg and text != name) + text for name, (text, _) in zip(shortened, labels, strict=True)]
+    axes.set_yticks(list(names), texts)
+    for tick, (text, families) in zip(axes.get_yticklabels(), labels, strict=True):
+        tick.set_fontfamily(families)
+        if len(text) > _MAX_NAME:
+            tick.set_fontsize(_SMALL)
+
+
+def _shortened(name: str) -> str:
+    """Return a name that fits beside an axis. Long ids mostly differ at their ends, so both are kept."""
+    short, room = name, _MAX_NAME
+    while len(short) > _MAX_NAME or len(lettered(short)[0]) > _MAX_SPELLED:
+        if len(name) > room:
+            short = f"{name[: (room - 1) // 2]}\N{HORIZONTAL ELLIPSIS}{name[-(room // 2) :]}"
+        room -= 1
+    return short
 
 
 @cache

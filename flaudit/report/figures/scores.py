@@ -16,7 +16,7 @@ def metric_bars(metrics: Sequence[Metric]) -> Panel:
     """Return a bar for each metric, with each value after the repair under its value before."""
     if not metrics:
         return Paragraph("There is no chart of metrics, because nothing could be measured.")
-    values = {one.name: one.value for one in metrics}
+    values = {metric.name: metric.value for metric in metrics}
     stems = list(dict.fromkeys(name.removesuffix("_before").removesuffix("_after") for name in values))
     names = [stem + end for stem in stems for end in ("", "_before", "_after") if stem + end in values]
 
@@ -48,7 +48,7 @@ def curves(runs: Mapping[str, tuple[Curve, Sequence[int]]], title: str = "Accura
 
     caption = f"Each global model on up to {MAX_EXAMPLES:,} test examples."
     return Chart(
-        title, caption + " True attack rounds are red." * any(one[1] for one in runs.values()), 2.0 * rows, draw
+        title, caption + " True attack rounds are red." * any(run[1] for run in runs.values()), 2.0 * rows, draw
     )
 
 

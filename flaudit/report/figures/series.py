@@ -13,7 +13,7 @@ _MEASURES = {"cosine": "Cosine", "euclidean": "Euclidean distance", "jensen_shan
 
 def timeline(series: Iterable[Similarity], marked: Sequence[range], marked_as: str = "Attack") -> Panel:
     """Return the sample's pull toward its label in each stored model."""
-    if not (margins := {one.round: one.margin for one in series}):
+    if not (margins := {measured.round: measured.margin for measured in series}):
         return Paragraph("There is no timeline, because the findings hold no measurement of the sample.")
 
     def draw(figure: FigureBase) -> None:
@@ -27,15 +27,17 @@ def timeline(series: Iterable[Similarity], marked: Sequence[range], marked_as: s
 
 def similarities(series: Sequence[Similarity], marked: Sequence[range]) -> Chart:
     """Return the three measures of Zeng et al. (2022), above their first differences."""
-    changed = [one for one in series if one.difference is not None]
+    changed = [measured for measured in series if measured.difference is not None]
 
     def draw(figure: FigureBase) -> None:
         grid = figure.subplots(2, len(_MEASURES), sharex=True, squeeze=False)
         for (name, title), level, change in zip(_MEASURES.items(), *grid, strict=True):
             over_rounds(level, marked).set(title=title, xlabel="")
-            level.plot([one.round for one in series], [getattr(one, name) for one in series], color=INK)
-            differences = [getattr(one.difference, name) for one in changed]
-            over_rounds(change, marked).vlines([one.round for one in changed], 0, differences, color=BLUE)
+            level.plot(
+                [measured.round for measured in series], [getattr(measured, name) for measured in series], color=INK
+            )
+            differences = [getattr(measured.difference, name) for measured in changed]
+            over_rounds(change, marked).vlines([measured.round for measured in changed], 0, differences, color=BLUE)
         grid[1, 0].set_ylabel("Change")
 
     caption = "Each model's output on the sample against the released model's, and the change from the model before."
@@ -48,8 +50,8 @@ def round_scores(rounds: Sequence[RoundFinding], method: str) -> Chart:
     def draw(figure: FigureBase) -> None:
         axes = over_rounds(figure.add_subplot(ylabel="Score"), [])
         for is_flagged, style in {False: {"color": GREY, "marker": "."}, True: {"color": RED, "marker": "D"}}.items():
-            chosen = [one for one in rounds if one.flagged == is_flagged]
-            numbers, scores = [one.round for one in chosen], [one.score for one in chosen]
+            chosen = [judged for judged in rounds if judged.flagged == is_flagged]
+            numbers, scores = [judged.round for judged in chosen], [judged.score for judged in chosen]
             axes.vlines(numbers, 0, scores, color=style["color"])
             axes.plot(numbers, scores, style["marker"], color=style["color"], markersize=4)
 

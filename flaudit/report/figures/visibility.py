@@ -26,23 +26,25 @@ def visibility_panels(visibility: "Visibility") -> Iterator[Panel]:
 
 def _losses(visibility: "Visibility") -> Chart:
     checks = visibility.losses
-    abnormal = [one for one in checks if one.abnormal]
+    abnormal = [check for check in checks if check.abnormal]
 
     def draw(figure: FigureBase) -> None:
         marked = [range(number, number + 1) for number in visibility.suspect_rounds]
         axes = over_rounds(figure.add_subplot(ylabel="Mean inference loss"), marked)
-        axes.plot([one.round for one in checks], [one.mean for one in checks], ".-", color=INK, linewidth=1)
-        axes.plot([one.round for one in abnormal], [one.mean for one in abnormal], "x", color=BLUE, markersize=9)
+        axes.plot([check.round for check in checks], [check.mean for check in checks], ".-", color=INK, linewidth=1)
+        axes.plot(
+            [check.round for check in abnormal], [check.mean for check in abnormal], "x", color=BLUE, markersize=9
+        )
 
     caption = "Each model's loss as the next round's clients report it. Suspect rounds are red; "
     return Chart("FedCav's check", caption + "crosses mark abnormal ones.", 2.0, draw)
 
 
 def _map(kind: str, models: "ModelMap") -> Chart:
-    places = np.array([(one.x, one.y) for one in models.points])
+    places = np.array([(point.x, point.y) for point in models.points])
     rounds, suspect = (
-        np.array([one.round for one in models.points]),
-        np.array([one.is_suspect for one in models.points]),
+        np.array([point.round for point in models.points]),
+        np.array([point.is_suspect for point in models.points]),
     )
     path = np.array([places[rounds == number].mean(axis=0) for number in np.unique(rounds)])
 
