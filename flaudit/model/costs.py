@@ -253,6 +253,7 @@ _RULES: dict[str, Callable[..., Cost]] = {
     **{f"adaptive_{kind}_pool{axes}d": _adaptive_pooling(axes) for kind in ("avg", "max") for axes in (1, 2, 3)},
     **{name: _recurrent(gates) for name, gates in {"rnn_relu": 1, "rnn_tanh": 1, "gru": 3, "lstm": 4}.items()},
     "arange": _arange,
+    "diff": lambda n, **given: Cost((sum(map(_extent, _shapes(given.values()))) + _OVERHEAD) * max(1, n)),
     "einsum": _einsum,
     "embedding": lambda weight, indices, **_: Cost(_extent(indices.shape, weight.shape[1:])),
     "expand": lambda self, size, **_: Cost(_broadcast([self.shape, size])),

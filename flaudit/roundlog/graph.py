@@ -20,19 +20,19 @@ _ATEN = """
     baddbmm.default batch_norm.default bitwise_and.Tensor bitwise_not.default bitwise_or.Tensor bmm.default cat.default
     celu.default chunk.default clamp.default clamp_max.default clamp_min.default clone.default contiguous.default
     conv1d.default conv1d.padding conv2d.default conv2d.padding conv3d.default conv3d.padding conv_transpose1d.default
-    conv_transpose2d.input conv_transpose3d.input cos.default cumsum.default detach.default div.Tensor div.Tensor_mode
-    einsum.default elu.default embedding.default eq.Scalar eq.Tensor erf.default exp.default expand.default
-    expand_as.default flatten.using_ints flip.default floor.default full.default full_like.default gather.default
-    ge.Scalar ge.Tensor gelu.default glu.default group_norm.default gru.input gt.Scalar gt.Tensor hardsigmoid.default
-    hardswish.default hardtanh.default index.Tensor index_put.default index_select.default instance_norm.default
-    layer_norm.default le.Scalar le.Tensor leaky_relu.default linalg_vector_norm.default linear.default log.default
-    log1p.default log_sigmoid.default log_softmax.int logical_and.default logical_not.default logical_or.default
-    logsumexp.default lstm.input lt.Scalar lt.Tensor mT.default masked_fill.Scalar masked_fill.Tensor matmul.default
-    max.dim max.other max_pool1d.default max_pool2d.default max_pool3d.default maximum.default mean.default mean.dim
-    min.dim min.other minimum.default mish.default mm.default movedim.int mul.Tensor narrow.default ne.Scalar ne.Tensor
-    neg.default new_full.default new_ones.default new_zeros.default numpy_T.default ones.default ones_like.default
-    pad.default permute.default pixel_shuffle.default pixel_unshuffle.default pow.Scalar pow.Tensor_Scalar
-    pow.Tensor_Tensor prelu.default reciprocal.default relu.default relu6.default repeat.default
+    conv_transpose2d.input conv_transpose3d.input cos.default cumsum.default detach.default diff.default div.Tensor
+    div.Tensor_mode einsum.default elu.default embedding.default eq.Scalar eq.Tensor erf.default exp.default
+    expand.default expand_as.default flatten.using_ints flip.default floor.default full.default full_like.default
+    gather.default ge.Scalar ge.Tensor gelu.default glu.default group_norm.default gru.input gt.Scalar gt.Tensor
+    hardsigmoid.default hardswish.default hardtanh.default index.Tensor index_put.default index_select.default
+    instance_norm.default layer_norm.default le.Scalar le.Tensor leaky_relu.default linalg_vector_norm.default
+    linear.default log.default log1p.default log_sigmoid.default log_softmax.int logical_and.default logical_not.default
+    logical_or.default logsumexp.default lstm.input lt.Scalar lt.Tensor mT.default masked_fill.Scalar masked_fill.Tensor
+    matmul.default max.dim max.other max_pool1d.default max_pool2d.default max_pool3d.default maximum.default
+    mean.default mean.dim min.dim min.other minimum.default mish.default mm.default movedim.int mul.Tensor
+    narrow.default ne.Scalar ne.Tensor neg.default new_full.default new_ones.default new_zeros.default numpy_T.default
+    ones.default ones_like.default pad.default permute.default pixel_shuffle.default pixel_unshuffle.default pow.Scalar
+    pow.Tensor_Scalar pow.Tensor_Tensor prelu.default reciprocal.default relu.default relu6.default repeat.default
     repeat_interleave.self_int reshape.default reshape_as.default rms_norm.default rnn_relu.input rnn_tanh.input
     roll.default rsqrt.default rsub.Scalar scaled_dot_product_attention.default select.int select_scatter.default
     selu.default sigmoid.default sign.default silu.default sin.default slice.Tensor slice_scatter.default softmax.int
