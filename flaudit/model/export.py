@@ -130,10 +130,11 @@ def _traced(module: nn.Module, batch: torch.Tensor) -> torch.export.ExportedProg
     try:
         with picking, warnings.catch_warnings(action="ignore"):  # Of torch's own recurrent layers.
             program = torch.export.export(module, (batch,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-            if all(map(_is_pure, program.graph.nodes)):  # The second pass takes as long as the first.
-                return program
-            # Torch rewrites each change, and every view that sees it. Its own result for these has no derivative.
-            return program.run_decompositions(dict.fromkeys([_ATEN.copy.default, _ATEN.fill.Tensor], _overwritten))
+            if not all(map(_is_pure, program.graph.nodes)):  # The second pass takes as long as the first.
+                # Torch rewrites each change, and every view that sees it. Its pure copy has no derivative.
+                overwriting = dict.fromkeys([_ATEN.copy.default, _ATEN.fill.Tensor], _overwritten)
+                program = program.run_decompositions(overwriting)
+            return program
     except MemoryError:
         raise
     except Exception as error:  # Tracing runs the module's own code, which may raise anything.

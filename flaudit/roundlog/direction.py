@@ -82,14 +82,15 @@ class Directions:
         """
         if not self._cosines:
             return []
-        means = np.mean(self._cosines, axis=0)
-        self._check_shift(float(np.abs(means[:, 1]).max()))
-        # Clients pull back against the noise that momentum carries on, so there only the new part counts.
-        along, against = means.max(), -(means[:, 1] if self._is_noisy else means).min()
+        # Clients pull back against the noise that momentum carries on, so under noise only the new part counts.
+        means = np.mean(self._cosines, axis=0)[:, int(self._is_noisy) :]
+        along, against = float(means.max()), -float(means.min())
+        shifted = np.mean(self._shifted, axis=0) if self._shifted else np.zeros(2)
+        self._check_shift(shifted, float(np.abs(means[:, -1]).max()), along)
         if against > 3 * along:
-            if self._is_clear(against, len(self._cosines)):
-                raise RuleError(
-                    "RL-016",
+            is_leftover = self._is_noisy and against < -shifted[1] / 2  # Of the pull against the last step's noise.
+            if self._is_clear(against, len(self._cosines)) and not is_leftover:
+                raise self._refusal(
                     f"the updates point against the global model's steps (cosine {-against:.2g}), so their sign looks "
                     "reversed; gradients, and the old model minus the new, need the payload negative-delta",
                 )
@@ -99,17 +100,19 @@ class Directions:
         stretches = zip(self._stretches, self._cosines, strict=True)
         return [number for rounds, cosines in stretches if cosines.max() > -along / 2 for number in rounds]
 
-    def _check_shift(self, own: float) -> None:
-        shifted = np.mean(self._shifted, axis=0) if self._shifted else np.zeros(2)
+    def _check_shift(self, shifted: NDArray[np.float64], own: float, along: float) -> None:
         best, count = float(shifted.max()), len(self._shifted)
         lead = math.atanh(_SAME * best) - 1.5 * math.atanh(_SAME * own)  # Neighbouring steps are alike anyway.
-        if self._is_clear(best, count) and self._is_significant(lead / 2, count):
-            raise RuleError(
-                "RL-016",
+        if best > along and self._is_clear(best, count) and self._is_significant(lead / 2, count):
+            raise self._refusal(
                 f"the updates point along the step of the round {('after', 'before')[shifted.argmax()]} theirs "
                 f"(cosine {best:.2g}, against {own:.2g}), so the round numbers look shifted; "
                 f"in a conversion, {('raise', 'lower')[shifted.argmax()]} --client-offset by 1",
             )
+
+    def _refusal(self, cause: str) -> RuleError:
+        doubt = ". Under noise, a reversed sign and shifted rounds look alike, so check both" * self._is_noisy
+        return RuleError("RL-016", cause + doubt)
 
     def _is_significant(self, cosine: float, count: int) -> bool:
         width = self._width if self._is_noisy else min(self._width, _FREE_COORDINATES)
