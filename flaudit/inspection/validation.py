@@ -18,6 +18,7 @@ class Validation:
         rounds: How many rounds follow the starting model.
         residuals: One for each round that could be replayed.
         has_architecture: Whether there is a graph; if so, it gave the reference output.
+        caution: What the replay left open, in plain words.
     """
 
     digest: str
@@ -25,6 +26,7 @@ class Validation:
     rounds: int
     residuals: list[Residual]
     has_architecture: bool
+    caution: str | None
 
 
 def validate(path: Path | str, *, expect: str | None = None) -> Validation:
@@ -40,10 +42,11 @@ def validate(path: Path | str, *, expect: str | None = None) -> Validation:
     with RoundLog(path) as log:
         if expect is not None and expect.strip().lower().removeprefix("sha256:") != log.digest.removeprefix("sha256:"):
             raise RuleError("RL-009", f"the log's digest is {log.digest}, not the expected {expect!r}")
-        residuals = check_replay(log).residuals
+        replayed = check_replay(log)
         log.verify()
         if log.run.graph is not None:
             from flaudit.model.network import Network  # Deferred: only a graph needs torch.
 
             Network(log)
-        return Validation(log.digest, log.sealed, len(log.rounds) - 1, residuals, log.run.graph is not None)
+        rounds, has_graph = len(log.rounds) - 1, log.run.graph is not None
+        return Validation(log.digest, log.sealed, rounds, replayed.residuals, has_graph, replayed.caution)

@@ -14,6 +14,7 @@ from torch import fx, nn
 from torch.export.graph_signature import OutputKind
 
 from flaudit.errors import InsufficientEvidenceError
+from flaudit.model.interpreter import check_machine
 from flaudit.model.logits import logits_among
 from flaudit.model.tensors import for_analysis, to_numpy
 from flaudit.roundlog.arrays import AnyArray, describe
@@ -135,9 +136,8 @@ def _traced(module: nn.Module, batch: torch.Tensor) -> torch.export.ExportedProg
                 overwriting = dict.fromkeys([_ATEN.copy.default, _ATEN.fill.Tensor], _overwritten)
                 program = program.run_decompositions(overwriting)
             return program
-    except MemoryError:
-        raise
     except Exception as error:  # Tracing runs the module's own code, which may raise anything.
+        check_machine(error)
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise UnsupportedModelError(f"torch could not trace it: {cause}") from error
 

@@ -63,7 +63,10 @@ class GraphFunction:
             try:
                 results[node.name] = function(*args, **kwargs)
             except (RuntimeError, TypeError, ValueError, LookupError, ArithmeticError) as error:
-                raise self._blame(node, error) from error
+                check_machine(error)
+                if self._device.type != "cpu":  # Only the CPU's kernels define what an operator takes.
+                    raise FlauditError(f"{node.op} failed on {self._device}: {error}; try --device cpu") from error
+                raise _failure(node, error) from error
             for name in finished:
                 del results[name]
         output = results[self._graph.output]
@@ -71,14 +74,14 @@ class GraphFunction:
             raise RuleError("RL-018", "the graph's output is not a tensor")
         return output
 
-    def _blame(self, node: Node, error: Exception) -> Exception:
-        """Tell the machine's failures from a call that its operator refuses."""
-        cause = str(error).partition("\n")[0]
-        if isinstance(error, torch.OutOfMemoryError) or any(sign in cause for sign in _OUT_OF_MEMORY):
-            return MemoryError(cause)
-        if isinstance(error, torch.AcceleratorError) or self._device.type != "cpu":
-            return FlauditError(f"{node.op} failed on the device {self._device}: {cause}; try --device cpu")
-        return _failure(node, error)
+
+def check_machine(error: Exception) -> None:
+    """Raise the right kind of error if torch ran out of memory or lost its device. No input is to blame then."""
+    cause = str(error).partition("\n")[0]
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in cause for sign in _OUT_OF_MEMORY):
+        raise MemoryError(cause) from error
+    if isinstance(error, torch.AcceleratorError) or cause.startswith(("CUDA", "cuDNN")):
+        raise FlauditError(f"the device failed: {cause}; try --device cpu") from error
 
 
 def _failure(node: Node, error: Exception) -> RuleError:

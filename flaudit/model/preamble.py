@@ -12,13 +12,13 @@ from flaudit.aggregation import Aggregation
 from flaudit.errors import InvalidInputError, RuleError
 from flaudit.model.export import UnsupportedModelError, analysis_copy, export_graph, manifest_of
 from flaudit.model.inputs import describe_input
-from flaudit.model.interpreter import GraphFunction
+from flaudit.model.interpreter import GraphFunction, check_machine
 from flaudit.model.logits import logits_among
 from flaudit.model.network import agrees
 from flaudit.model.tensors import for_analysis, to_numpy
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray, describe
-from flaudit.roundlog.schema import FORMAT, VERSION, Preprocessing, Reference, Run, Tensor
+from flaudit.roundlog.schema import FORMAT, VERSION, Preprocessing, Reference, Run, Task, Tensor
 from flaudit.roundlog.writer import Preamble
 
 _TRIAL_BATCH = 3  # Neither the reference's size, nor the size at which the graph is traced.
@@ -34,6 +34,7 @@ def preamble_of(
     class_names: Sequence[str] | None = None,
     source: dict[str, JsonValue] | None = None,
     tensors: Sequence[Tensor] | None = None,
+    task: Task | None = None,
 ) -> Preamble:
     """Describe a run whose first stored model is the module's present state.
 
@@ -46,6 +47,7 @@ def preamble_of(
         class_names: The name of each logit.
         source: Free-form provenance.
         tensors: The manifest, if more is frozen than the module says.
+        task: What the model's outputs mean.
 
     Raises:
         InvalidInputError: The example is not a batch of the module's inputs.
@@ -63,6 +65,7 @@ def preamble_of(
     try:
         output, words = _run(evaluated, for_analysis(probe), tables)
     except Exception as error:  # The module's own code may raise anything.
+        check_machine(error)
         raise InvalidInputError(
             f"the model fails on the example, a batch of shape {list(example.shape)}: {error}"
         ) from error
@@ -84,6 +87,7 @@ def preamble_of(
         aggregation=aggregation,
         input=describe_input(example, words, preprocessing, is_tokens=is_tokens),
         class_names=class_names,
+        task=task,
         graph=graph,
         reference=Reference(input=describe(probe), output=describe(to_numpy(output))),
         source=source or {},
@@ -110,6 +114,7 @@ def _prove(graph: GraphFunction, module: nn.Module, tensors: Sequence[Tensor], b
         try:
             expected = logits_among(module(batch.clone()))
         except Exception as error:  # The module's own code may raise anything.
+            check_machine(error)
             raise UnsupportedModelError(f"the module fails where its traced graph does not: {error}") from error
         if not agrees(traced.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0)):
             raise UnsupportedModelError("its traced graph gives other outputs than the module")

@@ -215,3 +215,20 @@ def test_only_a_refused_call_is_the_graphs_fault(error, expected, monkeypatch):
     with pytest.raises(expected) as failure:
         GraphFunction(Graph(nodes=[Node(name="n", op="python.add")], output="n"), [])({}, torch.ones(1))
     assert failure.type is expected
+
+
+@pytest.mark.parametrize(
+    ("op", "args"),
+    [
+        ("upsample_nearest2d.vec", [None, [2.0**15, 2.0**15]]),
+        ("upsample_bicubic2d.vec", [[2**16, 2**16], False, None]),
+        ("conv_transpose2d.input", [{"node": "input"}, None, 2**16]),
+        ("repeat_interleave.self_int", [2**40]),
+        ("tile.default", [[2**20, 2**20]]),
+        ("diff.default", [2**40]),
+    ],
+)
+def test_a_call_that_would_grow_without_bound_is_refused_before_it_runs(op, args):
+    graph = Graph(nodes=[Node(name="n", op=f"aten.{op}", args=[{"node": "input"}, *args])], output="n")
+    with pytest.raises(RuleError, match="RL-019"):
+        GraphFunction(graph, [])({}, torch.ones(1, 1, 2, 2))
