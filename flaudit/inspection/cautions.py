@@ -1,18 +1,21 @@
 """What an analyst should know about a valid log before relying on it, from its records alone."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from flaudit.roundlog import RoundLog
+from flaudit.roundlog.attendance import attendance_of
 from flaudit.roundlog.oddities import oddities_of
+from flaudit.roundlog.rules import class_names_problem
 from flaudit.roundlog.schema import Round
 
 
 def cautions_of(log: RoundLog) -> list[str]:
     """Return each caution once, with the first round that calls for it."""
     rounds: dict[str, list[int]] = {}
+    times = log.times()
     for number, record in log.rounds.items():
-        for caution in _of_round(record):
+        is_misdated = record.time is not None and number not in times
+        for caution in (*_of_round(record), *["its time is out of order, and is not used"] * is_misdated):
             rounds.setdefault(caution, []).append(number)
     return [*_of_run(log)] + [
         f"round {first}{f' and {len(later)} more' if later else ''}: {caution}"
@@ -27,12 +30,13 @@ def _of_run(log: RoundLog) -> Iterator[str]:
     if log.rounds.stored_until(max(log.rounds)) and not server.can_replay:
         cause = "declares noise" if server.noise_std else "has an unknown rule"
         yield f"the server {cause}, so no replay confirms the updates' payload, weights or round numbers"
-    counts, attended = Counter[str](), 0
-    for record in log.rounds.values():
-        counts.update({participant.client for participant in record.participants or ()})
-        attended += bool(record.participants)
-    is_address = any(client.startswith(("ipv4:", "ipv6:")) for client in counts)
-    if is_address or (attended > 2 and max(counts.values()) == 1):
+    if problem := class_names_problem(log.run):
+        yield f"{problem}, so the names are not used"
+    if log.lists_clients_at_start:
+        yield "round 0 is the initial model, so the clients that it lists are not counted"
+    attendance = attendance_of(log)
+    is_address = any(client.startswith(("ipv4:", "ipv6:")) for client in attendance.sampled)
+    if is_address or (len(attendance.rounds) > 2 and max(map(len, attendance.sampled.values())) == 1):
         yield "the client ids look temporary, so one partner may have several; give them aliases"
 
 
@@ -43,7 +47,7 @@ def _of_round(record: Round) -> Iterator[str]:
         yield record.gap
     if record.updates and not record.has_all_updates:
         yield "some aggregated updates are missing, so it cannot be replayed"
-    claims = [one.claimed_weight for one in record.participants or () if one.claimed_weight is not None]
+    claims = [entry.claimed_weight for entry in record.participants or () if entry.claimed_weight is not None]
     if claims and not sum(claims):
         yield "the claimed weights sum to 0"
     yield from (f"client {client!r} {deed}" for client, _, deed in oddities_of(record))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flaudit.errors import RuleError
+from flaudit.inspection.cautions import cautions_of
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.replay import Residual, check_replay
 
@@ -18,7 +19,7 @@ class Validation:
         rounds: How many rounds follow the starting model.
         residuals: One for each round that could be replayed.
         has_architecture: Whether there is a graph; if so, it gave the reference output.
-        caution: What the replay left open, in plain words.
+        cautions: What the replay left open, and whatever else an analyst should know before relying on the log.
     """
 
     digest: str
@@ -26,7 +27,7 @@ class Validation:
     rounds: int
     residuals: list[Residual]
     has_architecture: bool
-    caution: str | None
+    cautions: list[str]
 
 
 def validate(path: Path | str, *, expect: str | None = None) -> Validation:
@@ -48,5 +49,6 @@ def validate(path: Path | str, *, expect: str | None = None) -> Validation:
             from flaudit.model.network import Network  # Deferred: only a graph needs torch.
 
             Network(log)
-        rounds, has_graph = len(log.rounds) - 1, log.run.graph is not None
-        return Validation(log.digest, log.sealed, rounds, replayed.residuals, has_graph, replayed.caution)
+        cautions = list(filter(None, [replayed.caution, *cautions_of(log)]))
+        has_graph = log.run.graph is not None
+        return Validation(log.digest, log.sealed, len(log.rounds) - 1, replayed.residuals, has_graph, cautions)

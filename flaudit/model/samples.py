@@ -1,6 +1,9 @@
 """Reading trapped samples as the model's input."""
 
+import re
+import struct
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +12,10 @@ from flaudit.model.arrayfiles import SUFFIXES, load_array
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.schema import Input
 
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
+
+_COLOUR_NOISE = 2  # Levels by which lossy compression tints a grey image.
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 
 
@@ -54,20 +61,48 @@ def as_inputs(values: AnyArray, expected: Input | None, what: str) -> AnyArray:
 
 
 def _load_image(path: Path, expected: Input | None) -> AnyArray:
-    from PIL import Image  # Deferred: most samples are arrays.
+    """Nothing is resized, blended or mixed: that could wipe out a trigger, and would guess what the deployment did."""
+    from PIL import Image, ImageOps  # Deferred: most samples are arrays.
 
     if expected is None or expected.preprocessing is None or expected.shape[:-2] not in ((1,), (3,)):
         raise InvalidInputError(f"the log states no preprocessing for images; save {path} as the model's input")
     channels, height, width = expected.shape
+
+    def refuse_if(problem: str | None) -> None:
+        if problem:
+            advice = (
+                f"save the {width}x{height} 8-bit {'grey' if channels == 1 else 'RGB'} image that the model received"
+            )
+            raise InvalidInputError(f"the sample {path} {problem}; {advice}")
+
     with path.open("rb") as file:
         try:
             image = Image.open(file, formats=["PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM"])
-            # Resizing could blur the trigger away, and would be a guess at what the deployment did.
-            if image.size != (width, height) or image.mode[0] in "IF":
-                found = f"{image.width}x{image.height} ({image.mode})"
-                raise InvalidInputError(f"the sample {path} is {found}, but the model takes 8-bit {width}x{height}")
-            pixels = np.asarray(image.convert("L" if channels == 1 else "RGB"), np.float32)
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            refuse_if(_header_problem(image, width, height))
+            pixels = np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))
+        except (OSError, SyntaxError, ValueError, TypeError, struct.error, Image.DecompressionBombError) as error:
             raise InvalidInputError(f"the sample {path} is damaged or not an image") from error
-    scaled = pixels.reshape(height, width, channels) / 255
+    refuse_if(_pixel_problem(pixels, expected.shape))
+    scaled = pixels[..., :channels].astype(np.float32) / 255
     return ((scaled - expected.preprocessing.mean) / expected.preprocessing.std).transpose(2, 0, 1)
+
+
+def _header_problem(image: "ImageFile", width: int, height: int) -> str | None:
+    if sorted(image.size) != sorted((width, height)):  # Before decoding what may be enormous.
+        return f"is {image.width}x{image.height}"
+    # Pillow narrows deep colour to 8 bits as it decodes, so only its decoder's arguments tell.
+    if image.mode[0] in "IF" or any(re.search(r";16[BLN]|'RGB', 65535", str(tile.args)) for tile in image.tile):
+        return "has more than 8 bits a channel"
+    if image.mode in ("CMYK", "LAB"):
+        return f"is in {image.mode}, which programs turn into RGB in different ways"
+    frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # A camera's further images are previews.
+    return f"holds {frames} frames" if frames > 1 else None
+
+
+def _pixel_problem(rgba: AnyArray, shape: tuple[int, ...]) -> str | None:
+    if rgba.shape[:2] != shape[1:]:
+        return f"is {rgba.shape[1]}x{rgba.shape[0]} when it is upright"
+    if rgba[..., 3].min() < 255:
+        return "has transparent pixels, and what lay behind them is unknown"
+    is_coloured = np.ptp(rgba[..., :3], axis=2).max() > _COLOUR_NOISE
+    return "is in colour, which programs turn into grey in different ways" if is_coloured and shape[0] == 1 else None

@@ -31,7 +31,11 @@ class HashingAhead:
     def start(self, numbers: Iterable[int]) -> list[Future[None]]:
         """Begin on the arrays of these rounds, in order."""
         pool, log = self._pool, self._log
-        return [pool.submit(log.check, one) for number in numbers for one in log.round_arrays(number)] if pool else []
+        return (
+            [pool.submit(log.check, stored) for number in numbers for stored in log.round_arrays(number)]
+            if pool
+            else []
+        )
 
     def rounds(self) -> Iterator[int]:
         """Yield each round's number once it is hashed, and hash the next meanwhile, so that the disk is read once."""

@@ -43,7 +43,9 @@ class Hdf5Source:
         self._raw = open_regular(path)
         try:
             with _parsing(str(path)):
-                self._file = h5py.File(path, "r", locking=False)  # Cluster file systems may lack locks.
+                # Cluster file systems may lack locks. Under the default driver, the library would share the file
+                # with any other handle in this process, and refuse if that one locks.
+                self._file = h5py.File(path, "r", driver="stdio", locking=False)
         except RuleError:
             self._raw.close()
             raise

@@ -43,7 +43,7 @@ def oddities_of(record: Round) -> Iterator[Oddity]:
 def blame_for_overflow(log: RoundLog, released: int) -> str:
     """Return a clause that names the first round and clients whose aggregated updates could ruin a model, if any."""
     for number, record in log.rounds.items():
-        sent = [(at, one) for at, one in record.aggregated if one.update and number <= released]
-        if clients := [repr(one.client) for at, one in sent if not length(log.update(number, at)) < _ENORMOUS]:
+        sent = [(at, sender) for at, sender in record.aggregated if sender.update and number <= released]
+        if clients := [repr(sender.client) for at, sender in sent if not length(log.update(number, at)) < _ENORMOUS]:
             return f" (in round {number}, the update of {listed(clients, 5)} is enormous or not finite)"
     return ""

@@ -91,7 +91,9 @@ class OpenRound:
             return
         reply.update = self._writer.put_update(self.number, list(self.replies).index(key), delta)
         reply.length, reply.excerpt = self._length(delta), excerpt(delta[: self._count])
-        self._common = delta if len({one.update.sha256 for one in self.replies.values() if one.update}) == 1 else None
+        self._common = (
+            delta if len({reply.update.sha256 for reply in self.replies.values() if reply.update}) == 1 else None
+        )
 
     def drop_updates(self) -> None:
         """Remove the round's arrays, and keep who took part."""
@@ -104,23 +106,23 @@ class OpenRound:
         """Return everyone with their effective weight: their share of the claims, times any clipping."""
         settings = self._aggregation
         claims = {
-            client: 1.0 if one.claim is None or settings.rule in ("median", "trimmed-mean") else one.claim
-            for client, one in self.replies.items()
-            if one.status == "aggregated"
+            client: 1.0 if reply.claim is None or settings.rule in ("median", "trimmed-mean") else reply.claim
+            for client, reply in self.replies.items()
+            if reply.status == "aggregated"
         }
         total, participants = sum(claims.values()), []
-        for client, one in self.replies.items():
-            clipping = min(1.0, (settings.clip_norm or math.inf) / one.length) if 0 < one.length < math.inf else 1.0
-            weight = claims.get(client, 0.0) / (total or math.inf) * (clipping if one.scale is None else one.scale)
+        for client, reply in self.replies.items():
+            clipping = min(1.0, (settings.clip_norm or math.inf) / reply.length) if 0 < reply.length < math.inf else 1.0
+            weight = claims.get(client, 0.0) / (total or math.inf) * (clipping if reply.scale is None else reply.scale)
             counts = weight != 0 and math.isfinite(weight)
             participants.append(
                 Participant(
                     client=self._sender(client),
-                    status="rejected" if one.status == "aggregated" and not counts else one.status,
+                    status="rejected" if reply.status == "aggregated" and not counts else reply.status,
                     weight=weight if counts else None,
-                    claimed_weight=one.claim if math.isfinite(one.claim or 0) else None,
-                    update=one.update,
-                    metrics={name: value for name, value in one.metrics.items() if math.isfinite(value)} or None,
+                    claimed_weight=reply.claim if math.isfinite(reply.claim or 0) else None,
+                    update=reply.update,
+                    metrics={name: value for name, value in reply.metrics.items() if math.isfinite(value)} or None,
                 )
             )
         return participants
@@ -148,25 +150,25 @@ class OpenRound:
         return self._senders.get(key, key)
 
     def _update_notes(self, before: State | None, after: State | None) -> list[str]:
-        stored = {client: one for client, one in self.replies.items() if one.update is not None}
+        stored = {client: reply for client, reply in self.replies.items() if reply.update is not None}
         notes = [
             f"the update of {self._sender(name)!r} is not finite"
-            for name, one in stored.items()
-            if not one.length < math.inf
+            for name, reply in stored.items()
+            if not reply.length < math.inf
         ]
-        if before is None or after is None or sum(one.status == "aggregated" for one in stored.values()) < 2:
+        if before is None or after is None or sum(reply.status == "aggregated" for reply in stored.values()) < 2:
             return notes
         start = excerpt(before.values[: self._count])
         step = delta_of(excerpt(after.values[: self._count]), "weights", start)
-        excerpts = [np.asarray(one.excerpt) for one in stored.values()]
-        if not self._aggregation.can_replay and all(_is_parallel(one, start) for one in excerpts):
+        excerpts = [np.asarray(reply.excerpt) for reply in stored.values()]
+        if not self._aggregation.can_replay and all(_is_parallel(sampled, start) for sampled in excerpts):
             notes.append("every update is nearly the global model or its opposite; check the declared payload")
         is_average = self._aggregation.rule in ("mean", "unknown")
         return notes + [
             f"the model of {self._sender(client)!r} is the new global one; "
             "the server may have averaged into that client's tensors"
-            for client, one in stored.items()
-            if is_average and step.any() and np.array_equal(step, np.asarray(one.excerpt))
+            for client, reply in stored.items()
+            if is_average and step.any() and np.array_equal(step, np.asarray(reply.excerpt))
         ]
 
     def _model_notes(self, model: State | None) -> list[str]:

@@ -3,7 +3,8 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from itertools import chain
+from datetime import datetime, timedelta
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Self
 
@@ -24,6 +25,8 @@ from flaudit.roundlog.schema import Participant, Round, Seal
 from flaudit.roundlog.stored import Checklist, Stored, constants_of, frozen_of, members_of, reference_of, update_of
 from flaudit.support.progress import tracked
 
+_CLOCK_SLACK = timedelta(hours=1)  # Clocks are set back a little, and for the end of summer time.
+
 
 class RoundLog:
     """An open log in either container. Use it as a context manager.
@@ -39,6 +42,7 @@ class RoundLog:
         checkpoints: The rounds whose global model is stored, in order.
         digest: Identifies the log's whole content, in either container.
         sealed: False for a directory that is still being written or whose writer died, and for a copy of one.
+        lists_clients_at_start: Whether round 0 names clients, as version 1.0 allows. `rounds` leaves them out.
 
     Raises:
         RuleError: The log breaks a rule of the specification.
@@ -46,7 +50,7 @@ class RoundLog:
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
-        self._verified = Checklist()
+        self._verified, self.lists_clients_at_start = Checklist(), False
         self.source: Source = DirectorySource(self.path) if self.path.is_dir() else Hdf5Source(self.path)
         try:
             raw_run = self.source.record(names.RUN)
@@ -81,7 +85,18 @@ class RoundLog:
 
     def clients(self) -> list[str]:
         """Return everyone who was sampled, in order of first appearance."""
-        return list(dict.fromkeys(one.client for record in self.rounds.values() for one in record.participants or ()))
+        entries = (entry for record in self.rounds.values() for entry in record.participants or ())
+        return list(dict.fromkeys(entry.client for entry in entries))
+
+    def times(self) -> dict[int, datetime]:
+        """Return the rounds' times, without those that contradict another's: there is no telling which is right."""
+        stated = {number: record.time for number, record in self.rounds.items() if record.time}
+        latest, earliest = accumulate(stated.values(), max), list(accumulate(reversed(stated.values()), min))
+        return {
+            number: time
+            for (number, time), before, after in zip(stated.items(), latest, reversed(earliest), strict=True)
+            if max(before - time, time - after) <= _CLOCK_SLACK
+        }
 
     def participant(self, number: int, position: int) -> Participant:
         """Return the client at a position in a round's list."""
@@ -170,7 +185,11 @@ class RoundLog:
                 cause = f"{before} was altered, or a round between them was removed"
                 raise RuleError("RL-009", f"round {number} does not follow {before}: {cause}; {SALVAGE_ADVICE}")
             check_round(record, self.layout, is_first=not self.rounds, version=self.run.version)
-            self.rounds.add(record, raw)
+            if number == 0 and record.participants:
+                self.lists_clients_at_start, record = True, record.model_copy(update={"participants": None})
+                self.rounds.add(record, record.to_json())
+            else:
+                self.rounds.add(record, raw)
             self.checkpoints += [number] if record.model else []
             head, before = hashlib.sha256(raw).hexdigest(), f"round {number}"
         if not self.rounds:

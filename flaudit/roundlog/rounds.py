@@ -61,8 +61,8 @@ class Rounds(Mapping[int, Round]):
             at = bisect_right(self._stored_before, index) - 1
             number, end = self._numbers[at], self._stored_before[at + 1]
             participants = self[number].participants or ()
-            for one in range(index, end):
-                yield number, self._positions[one], participants[self._positions[one]]
+            for position in self._positions[index:end]:
+                yield number, position, participants[position]
             index = end
 
     def __getitem__(self, number: int) -> Round:

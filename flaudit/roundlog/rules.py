@@ -11,7 +11,7 @@ from flaudit.roundlog.graph import check_graph
 from flaudit.roundlog.layout import Layout
 from flaudit.roundlog.schema import MAX_VALUES, VERSION, Array, Participant, Round, Run
 
-_EARLIEST, _LATEST = (one.replace(tzinfo=UTC) for one in (datetime.min, datetime.max))
+_EARLIEST, _LATEST = (limit.replace(tzinfo=UTC) for limit in (datetime.min, datetime.max))
 
 
 def check_run(run: Run) -> Layout:
@@ -24,6 +24,8 @@ def check_run(run: Run) -> Layout:
         check_graph(run.graph, {tensor.name for tensor in run.tensors})
     if run.reference is not None and (run.input is None or run.reference.input.shape != (1, *run.input.shape)):
         raise RuleError("RL-018", "the reference input must be a batch of one input of the stated shape")
+    if run.version != "1.0" and (problem := class_names_problem(run)):
+        raise RuleError("RL-018", problem)
     if run.input is not None and (scaling := run.input.preprocessing) is not None:
         channels = run.input.shape[0] if len(run.input.shape) == 3 else 0
         if not channels or not {len(scaling.mean), len(scaling.std)} <= {1, channels}:
@@ -35,11 +37,23 @@ def check_run(run: Run) -> Layout:
     return layout
 
 
+def class_names_problem(run: Run) -> str | None:
+    """Say how the class names differ in number from the reference output's logits, if they do."""
+    if not run.class_names or run.reference is None:
+        return None
+    shape = run.reference.output.shape
+    logits = shape[1] if len(shape) > 2 else math.prod(shape)  # A map has its classes first.
+    fits = len(run.class_names) in (logits, max(2, logits))
+    return None if fits else f"there are {len(run.class_names)} class names for {logits} logits"
+
+
 def check_round(record: Round, layout: Layout, *, is_first: bool, version: str = VERSION) -> None:
     """Check one round record against the model's layout and the version that the log declares."""
     where = f"round {record.round}"
     if is_first and (record.model is None or record.updates or record.aggregate):
         raise RuleError("RL-014", f"{where} is the first, so it must hold a model and no updates")
+    if record.round == 0 and record.participants and version != "1.0":
+        raise RuleError("RL-014", "round 0 is the initial model, so nobody took part in it")
     if record.time is not None and not _EARLIEST <= record.time <= _LATEST:
         raise RuleError("RL-005", f"{where}'s time lies outside the years 1 to 9999 in UTC")
     _check_vector(f"{where}, global model", record.model, layout.size)
@@ -48,20 +62,20 @@ def check_round(record: Round, layout: Layout, *, is_first: bool, version: str =
     if (record.counters and (record.counters.dtype, record.counters.shape)) != counters:
         raise RuleError("RL-012", f"{where}: a stored model comes with {layout.counter_count} int64 counters")
     participants = record.participants or ()
-    for client, count in Counter(one.client for one in participants).most_common(1):
+    for client, count in Counter(entry.client for entry in participants).most_common(1):
         if count > 1 and version == "1.0":
             raise RuleError("RL-015", f"{where} lists client {client!r} {count} times, which version 1.0 forbids")
-    for one in participants:
-        _check_vector(f"{where}, client {one.client!r}", one.update, layout.size)
-        if problem := _problem(one):
-            raise RuleError("RL-015", f"{where}, client {one.client!r}: {problem}")
+    for entry in participants:
+        _check_vector(f"{where}, client {entry.client!r}", entry.update, layout.size)
+        if problem := _problem(entry):
+            raise RuleError("RL-015", f"{where}, client {entry.client!r}: {problem}")
 
 
 def _check_extents(run: Run) -> None:
     # An empty array needs no bytes, yet its other axes can overflow an index.
     constants = run.graph.constants if run.graph else ()
     reference = (run.reference.input, run.reference.output) if run.reference else ()
-    for shape in [one.shape for one in run.tensors] + [one.shape for one in (*constants, *reference)]:
+    for shape in [tensor.shape for tensor in run.tensors] + [array.shape for array in (*constants, *reference)]:
         if math.prod(filter(None, shape)) > MAX_VALUES:
             raise RuleError("RL-006", f"the shape {list(shape)} spans more than {MAX_VALUES} values")
 

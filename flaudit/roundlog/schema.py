@@ -1,9 +1,11 @@
 """The records of a round log. The JSON Schemas in `spec/` are generated from these."""
 
 import math
+import re
+from datetime import datetime, timedelta
 from typing import Annotated, Final, Literal
 
-from pydantic import AwareDatetime, Field, JsonValue
+from pydantic import AwareDatetime, BeforeValidator, Field, JsonValue, TypeAdapter
 
 from flaudit.aggregation import Aggregation
 from flaudit.support.records import ClientId, Record, RoundNumber, Sha256
@@ -20,6 +22,20 @@ DataType = Literal[FloatType, "bool", "uint8", "int8", "int16", "int32", "int64"
 Task = Literal["classification", "multi-label", "regression", "segmentation", "generation"]
 Shape = Annotated[tuple[Annotated[int, Field(ge=0, le=MAX_VALUES)], ...], Field(max_length=16)]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
+
+_TIME: TypeAdapter[datetime] = TypeAdapter(AwareDatetime)
+
+
+def _read_time(value: object) -> object:
+    """Read a leap second, which RFC 3339 allows and Python cannot hold, as the second before it."""
+    if not isinstance(value, str):
+        return value
+    text, leaps = re.subn(r"(?<=[0-9]{2}:[0-9]{2}):60", ":59", value)
+    time = _TIME.validate_strings(text, strict=True)
+    in_utc = timedelta(hours=time.hour, minutes=time.minute + 1) - (time.utcoffset() or timedelta())
+    if leaps and in_utc.seconds:
+        raise ValueError("only the last minute of a day in UTC can have a second 60")
+    return time
 
 
 class Array(Record):
@@ -124,6 +140,10 @@ class Run(Record):
     source: dict[str, JsonValue] = Field(default_factory=dict)
     """Free-form: what wrote the log, and what it was converted from."""
 
+    def names_for(self, classes: int) -> tuple[str, ...]:
+        """Return the class names, or none if there is not one for each class: any of them could then be misplaced."""
+        return self.class_names if self.class_names and len(self.class_names) == classes else ()
+
 
 class Participant(Record):
     """One client that was sampled for a round. A client that replied several times has an entry for each reply."""
@@ -146,7 +166,7 @@ class Round(Record):
     round: RoundNumber
     previous: Sha256
     """Of the previous round record's bytes; in the first one, of the run record's bytes."""
-    time: AwareDatetime | None = None
+    time: Annotated[AwareDatetime, BeforeValidator(_read_time)] | None = None
     model: Array | None = None
     """The global model's parameters and buffers after this round."""
     counters: Array | None = None
@@ -163,17 +183,17 @@ class Round(Record):
     @property
     def aggregated(self) -> list[tuple[int, Participant]]:
         """The participants whose updates the server accepted, each with its position."""
-        return [(at, one) for at, one in enumerate(self.participants or ()) if one.status == "aggregated"]
+        return [(at, entry) for at, entry in enumerate(self.participants or ()) if entry.status == "aggregated"]
 
     @property
     def updates(self) -> list[tuple[int, Participant]]:
         """The participants whose updates are stored, each with its position."""
-        return [(at, one) for at, one in enumerate(self.participants or ()) if one.update is not None]
+        return [(at, entry) for at, entry in enumerate(self.participants or ()) if entry.update is not None]
 
     @property
     def has_all_updates(self) -> bool:
         """Whether every update that the server accepted is stored."""
-        return self.participants is not None and all(one.update for _, one in self.aggregated)
+        return self.participants is not None and all(entry.update for _, entry in self.aggregated)
 
 
 class Seal(Record):

@@ -63,9 +63,9 @@ def members_of(record: Round) -> dict[str, Stored]:
 
 def update_of(record: Round, position: int) -> Stored | None:
     """Return the update of the participant at a position in a round's list, if it is stored."""
-    one = (record.participants or ())[position]
-    place = f"the update of client {one.client!r} in round {record.round}"
-    return Stored(names.update(record.round, position), one.update, place) if one.update else None
+    sender = (record.participants or ())[position]
+    place = f"the update of client {sender.client!r} in round {record.round}"
+    return Stored(names.update(record.round, position), sender.update, place) if sender.update else None
 
 
 class Checklist:

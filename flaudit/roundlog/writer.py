@@ -49,7 +49,8 @@ class Preamble:
     @property
     def frozen(self) -> dict[str, AnyArray]:
         """The tensors that are stored once, by name."""
-        return {one.name: self.arrays[names.frozen(at)] for at, one in enumerate(self.run.tensors) if one.value}
+        tensors = enumerate(self.run.tensors)
+        return {tensor.name: self.arrays[names.frozen(position)] for position, tensor in tensors if tensor.value}
 
 
 class LogWriter:

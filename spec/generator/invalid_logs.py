@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from generator.containers import Members, members_of, write
-from generator.valid_logs import Log, batchnorm, fedavg, plain, tensor, tokens, values
+from generator.valid_logs import Log, batchnorm, fedavg, lenient, plain, tensor, tokens, values
 
 UPDATE = "rounds/000001/update-0"
 RECORD = "rounds/000001/round.json"
@@ -22,7 +22,7 @@ def _call(run: dict) -> dict:
 
 
 def _training(run: dict, rounds: list[dict]) -> None:
-    _call(run)["args"] = [True if one is False else one for one in _call(run)["args"]]
+    _call(run)["args"] = [True if argument is False else argument for argument in _call(run)["args"]]
 
 
 # Faults of an honest writer, made before the records are hashed and chained.
@@ -32,6 +32,8 @@ WRITTEN_WRONG: dict[str, tuple[Callable[[], Log], Callable[[dict, list[dict]], o
     "RL-005_numeric-client": (plain, lambda _, rounds: _first(rounds).update(client=17)),
     "RL-005_nan": (plain, lambda run, _: run.update(source={"loss": float("nan")})),
     "RL-005_local-time": (plain, lambda _, rounds: rounds[1].update(time="2026-01-05T09:30:00")),
+    "RL-005_second-60": (plain, lambda _, rounds: rounds[1].update(time="2016-12-31T23:59:60+01:00")),
+    "RL-005_range": (fedavg, lambda run, _: run["input"].update(range={"low": [0, 0], "high": [1, 1]})),
     "RL-006_huge-model": (plain, lambda run, _: run["tensors"].append(tensor("huge", 2**30, 2**30))),
     "RL-006_huge-empty-tensor": (plain, lambda run, _: run["tensors"].append(tensor("x", 0, 2**36, 2**36))),
     "RL-007_repeated-name": (plain, lambda run, _: run["tensors"][1].update(name="weight")),
@@ -39,6 +41,7 @@ WRITTEN_WRONG: dict[str, tuple[Callable[[], Log], Callable[[dict, list[dict]], o
     "RL-012_short-update": (plain, lambda _, rounds: _first(rounds).update(update=values(7, 1))),
     "RL-012_no-counters": (batchnorm, lambda _, rounds: rounds[1].pop("counters")),
     "RL-014_no-starting-model": (plain, lambda _, rounds: rounds.pop(0)),
+    "RL-014_clients-in-round-0": (lenient, lambda run, _: run.update(version="1.1", class_names=["a", "b"])),
     "RL-015_repeated-client": (plain, lambda _, rounds: _first(rounds).update(client="b")),
     "RL-015_rejected-with-weight": (plain, lambda _, rounds: _first(rounds).update(status="rejected")),
     "RL-016_wrong-sign": (plain, lambda _, rounds: _first(rounds).update(update=-_first(rounds)["update"])),
@@ -47,6 +50,7 @@ WRITTEN_WRONG: dict[str, tuple[Callable[[], Log], Callable[[dict, list[dict]], o
     "RL-017_dangling-reference": (fedavg, lambda run, _: _call(run).update(args=[{"node": "later"}])),
     "RL-017_training-mode": (batchnorm, _training),
     "RL-018_other-output": (fedavg, lambda run, _: run["reference"].update(output=values(2, 9)[None])),
+    "RL-018_class-names": (fedavg, lambda run, _: run.update(version="1.1", class_names=["a", "b", "c"])),
     "RL-018_failing-node": (fedavg, lambda run, _: _call(run).update(op="aten.mm.default")),
     "RL-019_huge-result": (fedavg, lambda run, _: _call(run).update(op="aten.ones.default", args=[[2**20, 2**20]])),
 }

@@ -145,6 +145,20 @@ def repeated_client() -> Log:
     return run | {"version": "1.1", "task": "classification"}, rounds
 
 
+def lenient() -> Log:
+    """What only version 1.0 allows: too many class names, and a client in round 0."""
+    run, rounds = fedavg()
+    rounds[0]["participants"] = [{"client": "server", "weight": 1.0}]
+    return run | {"class_names": ["a", "b", "c"]}, rounds
+
+
+def odd_times() -> Log:
+    """A leap second, and then a time that is a year too early."""
+    run, rounds = plain()
+    times = ("2015-01-01T00:00:00Z", "2017-01-01T00:59:60.5+01:00", "2016-01-01T00:00:00Z")
+    return run, [record | {"time": time} for record, time in zip(rounds, times, strict=True)]
+
+
 def momentum() -> Log:
     """Server momentum with a learning rate."""
     first = np.zeros(8)
@@ -178,6 +192,8 @@ def build(folder: Path) -> None:
         "gaps": gaps(),
         "newer-minor": newer_minor(),
         "repeated-client": repeated_client(),
+        "lenient": lenient(),
+        "odd-times": odd_times(),
         "momentum": momentum(),
         "adam": adam(),
         "median": plain(lambda updates, mean: np.median(updates, axis=0), rule="median"),

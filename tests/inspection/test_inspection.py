@@ -1,10 +1,14 @@
+import shutil
+from datetime import UTC, datetime
 from pathlib import Path
 
+import h5py
 import pytest
 
 from flaudit.errors import RuleError
 from flaudit.inspection.summary import info
 from flaudit.inspection.validation import validate
+from flaudit.roundlog import RoundLog
 
 VALID = Path(__file__).parents[2] / "spec/conformance/valid"
 
@@ -28,3 +32,31 @@ def test_digest_kept_elsewhere_exposes_a_rewritten_log():
     assert validate(VALID / "median.h5", expect=kept.removeprefix("sha256:").upper()).digest == kept
     with pytest.raises(RuleError, match="RL-009"):
         validate(VALID / "momentum.h5", expect=kept)
+
+
+def test_what_version_1_0_let_through_is_reported_and_not_used():
+    assert validate(VALID / "lenient.h5").cautions == [
+        "there are 3 class names for 2 logits, so the names are not used",
+        "round 0 is the initial model, so the clients that it lists are not counted",
+    ]
+    with RoundLog(VALID / "lenient.h5") as lenient, RoundLog(VALID / "fedavg.h5") as sound:
+        assert (lenient.clients(), lenient.run.names_for(2)) == (sound.clients(), ())
+        assert sound.run.names_for(2) == ("benign", "malignant")
+
+
+def test_leap_second_is_read_and_times_that_contradict_each_other_are_not_used():
+    assert validate(VALID / "odd-times.h5").cautions == [
+        "round 1 and 1 more: its time is out of order, and is not used"
+    ]
+    with RoundLog(VALID / "odd-times.h5") as log:
+        assert log.rounds[1].time == datetime(2016, 12, 31, 23, 59, 59, 500_000, UTC)
+        assert log.times() == {0: datetime(2015, 1, 1, tzinfo=UTC)}
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_log_that_is_open_elsewhere_is_sound(tmp_path, mode):
+    path = shutil.copy(VALID / "median.h5", tmp_path)
+    with h5py.File(path, mode):
+        assert len(validate(path).residuals) == 2
+    with RoundLog(path), h5py.File(path, mode) as file:
+        assert "run.json" in file

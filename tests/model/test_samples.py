@@ -1,9 +1,11 @@
 import os
+import struct
+import zlib
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
 from flaudit.errors import InvalidInputError
 from flaudit.model.arrayfiles import save_arrays
@@ -80,3 +82,61 @@ def test_pickle_does_not_run(tmp_path, monkeypatch, name):
     with pytest.raises(InvalidInputError):
         load_samples(tmp_path / name, IMAGE)
     assert not (tmp_path / "ran").exists()
+
+
+GREY = np.uint8([[0, 51, 102], [153, 204, 255]])
+PLAIN = Input(shape=(1, 2, 3), preprocessing=Preprocessing())
+COLOUR = Input(shape=(3, 2, 3), preprocessing=Preprocessing())
+STORED_AS = {2: np.fliplr(GREY), 3: np.rot90(GREY, 2), 5: GREY.T, 6: np.rot90(GREY), 8: np.rot90(GREY, -1)}
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".webp"])
+@pytest.mark.parametrize("orientation", STORED_AS)
+def test_image_is_turned_upright_before_its_size_counts(tmp_path, suffix, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(STORED_AS[orientation]).save(tmp_path / f"x{suffix}", exif=exif, lossless=True)
+    np.testing.assert_allclose(load_samples(tmp_path / f"x{suffix}", PLAIN)[0, 0], GREY / 255, rtol=1e-6)
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB", "RGBA"])
+@pytest.mark.parametrize("expected", [PLAIN, COLOUR])
+def test_opaque_grey_is_the_same_in_every_mode(tmp_path, mode, expected):
+    unused = {"transparency": 7} if mode in ("L", "P") else {}
+    Image.fromarray(GREY).convert(mode).save(tmp_path / "x.png", **unused)
+    found = load_samples(tmp_path / "x.png", expected)
+    np.testing.assert_allclose(found, np.broadcast_to(GREY / 255, (1, *expected.shape)), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("image", "name", "options", "cause"),
+    [
+        (Image.fromarray(GREY.T), "x.png", {}, "2x3 when it is upright"),
+        (Image.new("RGBA", (3, 2), (9, 9, 9, 254)), "x.png", {}, "transparent"),
+        (Image.new("LA", (3, 2)), "x.png", {}, "transparent"),
+        (Image.fromarray(GREY), "x.png", {"transparency": 51}, "transparent"),
+        (Image.fromarray(GREY).convert("P"), "x.png", {"transparency": 51}, "transparent"),
+        (Image.fromarray(GREY).convert("RGB"), "x.png", {"transparency": (51, 51, 51)}, "transparent"),
+        (Image.new("CMYK", (3, 2)), "x.jpg", {}, "CMYK"),
+        (Image.new("I;16", (3, 2)), "x.png", {}, "more than 8 bits"),
+        (Image.new("RGB", (3, 2), "red"), "x.png", {}, "in colour"),
+        (Image.new("L", (3, 2)), "x.tif", {"save_all": True, "append_images": [Image.fromarray(GREY)]}, "2 frames"),
+        (Image.new("L", (3, 2)), "x.png", {"save_all": True, "append_images": [Image.fromarray(GREY)]}, "2 frames"),
+    ],
+)
+def test_image_that_programs_read_differently_is_refused_by_name(tmp_path, image, name, options, cause):
+    image.save(tmp_path / name, **options)
+    with pytest.raises(InvalidInputError, match=cause):
+        load_samples(tmp_path / name, PLAIN)
+
+
+def test_deep_colour_is_not_narrowed(tmp_path):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header, rows = struct.pack(">2I5B", 3, 2, 16, 2, 0, 0, 0), zlib.compress(bytes(2 * 19))
+    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    for name, raw in {"x.png": b"\x89PNG\r\n\x1a\n" + chunks, "x.ppm": b"P6 3 2 65535 " + bytes(36)}.items():
+        (tmp_path / name).write_bytes(raw)
+        with pytest.raises(InvalidInputError, match="more than 8 bits"):
+            load_samples(tmp_path / name, COLOUR)

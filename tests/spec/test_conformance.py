@@ -37,12 +37,12 @@ def test_invalid_file_breaks_the_rule_in_its_name(path):
     assert outcome(path) == path.name.partition("_")[0]
 
 
-@pytest.mark.parametrize("path", [one for one in VALID if one.suffix != ".jsonl"], ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [path for path in VALID if path.suffix != ".jsonl"], ids=lambda path: path.name)
 def test_valid_log_passes_and_is_replayed_where_it_can_be(path):
-    assert [one.round for one in validate(path).residuals] == REPLAYED.get(path.stem, [1, 2])
+    assert [residual.round for residual in validate(path).residuals] == REPLAYED.get(path.stem, [1, 2])
 
 
-@pytest.mark.parametrize("path", [one for one in VALID if one.suffix == ".jsonl"], ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [path for path in VALID if path.suffix == ".jsonl"], ids=lambda path: path.name)
 def test_valid_stream_is_read_whole(path):
     assert list(check(path).lines) == path.read_text("utf-8-sig").encode().splitlines()[:-1]
 

@@ -65,7 +65,7 @@ def test_specification_lists_exactly_the_allowed_operators():
 def test_specification_names_every_field_of_a_log():
     kinds = [
         Aggregation,
-        *(one for one in schema.Record.__subclasses__() if one.__module__ == schema.__name__),
+        *(kind for kind in schema.Record.__subclasses__() if kind.__module__ == schema.__name__),
     ]
     assert [field for kind in kinds for field in kind.model_fields if f"`{field}`" not in ROUND_LOG] == []
 
