@@ -29,7 +29,7 @@ def _of_run(log: RoundLog) -> Iterator[str]:
         yield "the log was not sealed, so later rounds may be missing"
     if log.rounds.stored_until(max(log.rounds)) and not server.can_replay:
         cause = "declares noise" if server.noise_std else "has an unknown rule"
-        yield f"the server {cause}, so no replay confirms the updates' payload, weights or round numbers"
+        yield f"the server {cause}, so only the updates' direction can be checked, and not their weights"
     if problem := class_names_problem(log.run):
         yield f"{problem}, so the names are not used"
     if log.lists_clients_at_start:

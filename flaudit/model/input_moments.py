@@ -105,7 +105,8 @@ def _from_statistics(log: RoundLog, weights: Vector, layer: Layer, statistics: t
     level, fit = sums @ mean / (sums @ sums) / size, _cosine(sums, mean)
     # Statistics that have not settled give a low level too, but then a convolution's fit shows a positive mean.
     is_centred = level < 0.12 and fit < 0.98 and layer.weight is not None and layer.weight.ndim > 2
-    sign = -1.0 if is_centred else float(level > 0.25 and fit > 0.5)
+    # Inputs of about size 1 were standardised, if with another data set's mean.
+    sign = -1.0 if is_centred else float(level > 0.25 and fit > 0.5 and not 0.75 < size < 5)
     return Moments(size, sign if len(mean) >= _MIN_UNITS else 0, is_size_known=True)
 
 

@@ -105,34 +105,37 @@ def _against_training(
     trace = Trace(network, weights, inputs)
     usual = estimate_moments(log, weights, trace)
 
+    is_never_negative = usual.sign > 0.9 and usual.is_size_known and not 0.6 < usual.size < 5
+
     def is_untamed(at: int, values: AnyArray) -> bool:
         """Training on such inputs would have shrunk their logits, or at least not have grown them."""
         at_first = np.ptp(network.evaluate(log.model(log.checkpoints[0]), inputs[at, None]))
         limit = max(50, min(3 * at_first, 5 * np.sqrt(np.mean(values.astype(float) ** 2))))
         return log.run.task != "regression" and bool(trace.spreads[at] > limit)
 
-    def gain_from_unsigning(at: int) -> float:
-        """Return how much more the input resembles the mean one when -1 to 1 becomes 0 to 1."""
+    def unsigned_lead(at: int) -> float:
+        """Weigh the sign of real inputs, and how much more this one resembles them when -1 to 1 becomes 0 to 1."""
         dense = Trace(network, weights, np.stack([inputs[at], (inputs[at] + 1) / 2])).dense
         if usual.direction is None or dense is None:
-            return 0
-        return float(np.diff(dense.inputs @ usual.direction / (np.linalg.norm(dense.inputs, axis=1) + 1e-30))[0])
+            return usual.sign / 3
+        before, after = dense.inputs @ usual.direction / (np.linalg.norm(dense.inputs, axis=1) + 1e-30)
+        return float(usual.sign / 3 + after - before)
 
     for at, values in enumerate(trace.first.inputs if trace.first else inputs):
         distance = abs(values) / (10 * np.fmax(usual.size, 0.5))
-        is_far = _are_columns_far(values, distance, few) if is_table else _is_most(distance[values != 0] > 1)
-        is_negative = _is_bulk_outside(values, -values / max(1, values.max())) or _is_signed_image(values, 0.3)
-        is_black_at_minus_1 = abs(values).max() <= 1 and np.mean(values < -0.99) > 0.25
+        is_foreground = (values != 0) & (values > values.min())  # The model itself may have shifted the zeros.
+        is_far = _are_columns_far(values, distance, few) if is_table else _is_most(distance[is_foreground] > 1)
+        is_black = abs(values).max() <= 1 and np.mean(values < -0.99) > 0.25  # Hardly any other scale gives that.
         if is_far and (usual.is_size_known or is_untamed(at, values)):
             yield _named(inputs[at], Mistake.COLUMNS if is_table else Mistake.LARGE)
         elif usual.is_size_known and _is_tiny(values, usual.size):
             yield Mistake.SMALL
         elif values.size < _MIN_PIXELS:
             yield None
-        elif is_negative and usual.sign > 0.6:
-            yield _named(inputs[at], Mistake.NORMALISED)
-        elif is_black_at_minus_1 and gain_from_unsigning(at) + usual.sign / 4 > 0.1:
+        elif (is_black or _is_signed_image(values, 0.3)) and unsigned_lead(at) > (0.1 if is_black else 0.3):
             yield Mistake.SIGNED
+        elif is_never_negative and _is_bulk_outside(values, -values / max(1, values.max())):
+            yield _named(inputs[at], Mistake.NORMALISED)
         else:
             yield Mistake.PLAIN if usual.sign < -0.3 and _is_plain_image(values) else None
 
