@@ -22,7 +22,8 @@ def validate(
     residual = max((residual.relative for residual in result.residuals), default=None)
     if pipe.wants_stream(as_json):
         facts = {"valid": True, "digest": result.digest, "sealed": result.sealed, "rounds": result.rounds}
-        write_lines([json.dumps(facts | {"replayed_rounds": len(result.residuals), "largest_residual": residual})])
+        replay = {"replayed_rounds": len(result.residuals), "largest_residual": residual}
+        write_lines([json.dumps(facts | replay | {"cautions": result.cautions})])
         return
     replayed = f"{len(result.residuals)} of {result.rounds} rounds"
     rows = [
@@ -33,5 +34,6 @@ def validate(
             replayed + ("" if residual is None else f"; the largest residual is {residual:.1e} of a step"),
         ),
         ("Architecture", "gives the reference output" if result.has_architecture else "not stored"),
+        *(("Caution", caution) for caution in result.cautions),
     ]
     write_lines(table(rows))

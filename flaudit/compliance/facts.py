@@ -67,8 +67,8 @@ class Facts:
 
     @cached_property
     def times(self) -> dict[int, datetime]:
-        """The time of each dated round."""
-        return {number: record.time for number, record in self.log.rounds.items() if record.time}
+        """The time of each dated round, unless it contradicts another's."""
+        return self.log.times()
 
     @cached_property
     def days(self) -> dict[int, date]:

@@ -52,8 +52,8 @@ def gather(facts: Facts, declared_in: Sequence[Path], naming: Naming) -> Report:
 
 
 def _incident(facts: Facts, naming: Naming) -> Incident:
-    findings, verdict, rounds = facts.findings, facts.findings.verdict, facts.log.rounds
-    times = [rounds[number].time if number in rounds else None for number in facts.attack_rounds] or [None]
+    findings, verdict = facts.findings, facts.findings.verdict
+    times = [facts.times.get(number) for number in facts.attack_rounds] or [None]
     repair = next(reversed(findings.of(Repair)), None)
     return Incident(
         verdict=verdict.verdict if verdict else "not-investigated",

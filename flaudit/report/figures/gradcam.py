@@ -1,6 +1,5 @@
 """Grad-CAM (Selvaraju et al., 2017) at the last 2-D convolution, for a graph or a module alike."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +31,7 @@ class _LastConvolution(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if inspect.unwrap(func) not in _CONVOLUTIONS:
+        if func not in _CONVOLUTIONS:
             return result
         self.output = result
         return result.clone()  # The next operator may work in place.
