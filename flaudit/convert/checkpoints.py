@@ -193,8 +193,12 @@ class CheckpointFolder:
                 ]
             return Preamble.without_module(tensors, **facts), tensors
         module = build_module(settings.model)
-        preamble, tensors = preamble_at(module, first, load_array(settings.example), **facts), manifest_of(module)
-        check_repeatable(module, settings.model, preamble.frozen.keys() - under_own_names(first, tensors).keys())
+        named = under_own_names(first, tensors := manifest_of(module))
+        # A vector in another order would replay just as well, and give a scrambled model.
+        if len(first) == 1 and any(name.endswith("running_var") and (named[name] < 0).any() for name in named):
+            raise InvalidInputError("read in the order of the model's state_dict(), its vector has negative variances")
+        preamble = preamble_at(module, first, load_array(settings.example), **facts)
+        check_repeatable(module, settings.model, preamble.frozen.keys() - named.keys())
         return preamble, tensors
 
 

@@ -43,7 +43,7 @@ def load_checkpoint(path: Path, key: str | None = None) -> Checkpoint:
         path = _file_in(path)
     if path.name.endswith(_INDEX):
         return Checkpoint(_joined_shards(path))
-    if _SHARD.search(path.name) or any(_is_shard_in(index, path) for index in path.parent.glob(f"*{_INDEX}")):
+    if _is_shard(path):
         raise InvalidInputError(
             f"{path} is only one shard of a model; name the folder that holds all the shards and their {_INDEX} file"
         )
@@ -103,9 +103,10 @@ def _shards_of(index: Path) -> dict[str, str]:
         raise InvalidInputError(f"{index} is damaged: it must hold a weight_map from tensors to files") from error
 
 
-def _is_shard_in(index: Path, path: Path) -> bool:
-    shards = set(_shards_of(index).values())
-    return path.name in shards and len(shards) > 1
+def _is_shard(path: Path) -> bool:
+    indexes = (path.with_name(name + _INDEX) for name in ("model.safetensors", "pytorch_model.bin"))
+    sets = ({*_shards_of(index).values()} for index in indexes if index.is_file())
+    return bool(_SHARD.search(path.name)) or any({path.name} < shards for shards in sets)
 
 
 def _joined_shards(index: Path) -> dict[str, AnyArray]:

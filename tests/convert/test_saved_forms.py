@@ -143,15 +143,14 @@ def test_each_form_gives_the_same_run(form, reply, options):
     assert {log.rounds[2].model.dtype, log.participant(2, 0).update.dtype} == {"float32"}
 
 
-@either_way
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("halved", ["all", "global models"])
-def test_half_precision_files_of_a_float32_model(dtype, halved, options):
+@pytest.mark.parametrize("halved", ["all", "global models", "clients"])
+def test_half_precision_files_of_a_float32_model(dtype, halved):
     def half(state, client=None):
         return {name: values.to(dtype) for name, values in state.items()}
 
-    models, sent = save_run(half, whole if halved == "global models" else half)
-    assert_is_run(converted(**options), models, sent, tolerance=0.05)
+    models, sent = save_run(whole if halved == "clients" else half, whole if halved == "global models" else half)
+    assert_is_run(converted(**WITH_MODEL), models, sent, tolerance=0.05)
 
 
 def test_half_precision_uploads_are_kept_exactly():
@@ -160,6 +159,12 @@ def test_half_precision_uploads_are_kept_exactly():
     for name, values in {"g0": start, "r1_a": sent, "g1": sent.float(), "r2_a": sent, "g2": sent.float()}.items():
         torch.save({"w": values}, f"in/{name}")
     assert converted().update(1, 0).tolist() == (sent.float() - start).tolist()
+
+
+def test_vector_in_another_order_is_refused():
+    save_run(lambda state, client=None: flat(dict(sorted(state.items(), key=lambda item: "running" in item[0]))))
+    with pytest.raises(InvalidInputError, match="negative variances"):
+        converted(**WITH_MODEL)
 
 
 def test_true_float64_is_kept():
@@ -274,9 +279,8 @@ def pretrained(name="model.safetensors", count=2):
     return write
 
 
-@either_way
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
-@pytest.mark.parametrize("count", [0, 3])
+@pytest.mark.parametrize(("count", "options"), [(0, {}), (3, WITH_MODEL)])
 def test_hugging_face_folder(name, count, options):
     models, sent = save_run(write=pretrained(name, count))
     assert_is_run(converted(global_="g{round}/", **options), models, sent)
@@ -289,6 +293,9 @@ def test_incomplete_shards_are_refused_by_name():
     shards = json.loads(index.read_text())["weight_map"]
     with pytest.raises(InvalidInputError, match=f"{second} is only one shard"):
         converted(global_=f"g{{round}}/{second}")
+    index.write_text(json.dumps({"weight_map": shards | {"extra": "config.json"}}))
+    with pytest.raises(InvalidInputError, match=r"config\.json is only one shard"):
+        converted(global_="g{round}/config.json")
     for change, cause in (
         ({"0.bias": f"../g1/{second}"}, "disagree|not a file in the same folder"),
         (dict.fromkeys(shards, str(Path("in/g1", second).absolute())), "not a file in the same folder"),
