@@ -19,7 +19,7 @@ from flaudit.model.adoption import preamble_at
 from flaudit.model.arrayfiles import load_array
 from flaudit.model.export import manifest_of
 from flaudit.model.factory import build_module
-from flaudit.model.fitting import check_repeatable
+from flaudit.model.fitting import check_repeatable, unwrapped
 from flaudit.roundlog import Layout, State, create_log
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.intake import Intake, under_own_names
@@ -192,7 +192,7 @@ class CheckpointFolder:
                     tensor.model_copy(update=narrow) if tensor.dtype == "float64" else tensor for tensor in tensors
                 ]
             return Preamble.without_module(tensors, **facts), tensors
-        module = build_module(settings.model)
+        module = unwrapped(build_module(settings.model))
         named = under_own_names(first, tensors := manifest_of(module))
         # A vector in another order would replay just as well, and give a scrambled model.
         if len(first) == 1 and any(name.endswith("running_var") and (named[name] < 0).any() for name in named):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from flaudit.model.export import UnsupportedModelError, copy_of, manifest_of
-from flaudit.model.fitting import check_suppliable
+from flaudit.model.fitting import check_suppliable, unwrapped
 from flaudit.model.preamble import frozen_arrays, preamble_of
 from flaudit.model.tensors import to_numpy, to_torch
 from flaudit.roundlog.arrays import AnyArray, describe
@@ -31,7 +31,7 @@ def preamble_at(
     Raises:
         InvalidInputError: The state or the example does not fit the module.
     """
-    module = copy_of(module)
+    module = copy_of(unwrapped(module))
     tensors = manifest_of(module)
     named = under_own_names(first, tensors)
     absent = {tensor.name for tensor in tensors if (tensor.tied_to or tensor.name) not in named}

@@ -10,7 +10,7 @@ from torch import nn
 from flaudit.errors import InvalidInputError
 from flaudit.model.export import analysis_copy, manifest_of
 from flaudit.model.factory import build_module
-from flaudit.model.interpreter import Tensors
+from flaudit.model.interpreter import Tensors, check_machine
 from flaudit.model.logits import logits_among
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.schema import Tensor
@@ -21,7 +21,7 @@ def module_function(
     built: nn.Module, factory: str, log: RoundLog, device: torch.device
 ) -> Callable[[Tensors, torch.Tensor], torch.Tensor]:
     """Return the module that `factory` built as a function of the log's tensors and a batch of inputs."""
-    built = built.module if isinstance(built, nn.DataParallel) else built  # It refuses a functional call.
+    built = unwrapped(built)
     module = analysis_copy(built)
     try:
         match = _fitted(log.run.tensors, built, factory)
@@ -44,11 +44,19 @@ def module_function(
             try:
                 output = torch.func.functional_call(module, named, (inputs,), tie_weights=False)
             except (RuntimeError, ValueError, IndexError) as error:
+                check_machine(error)
                 shape = list(inputs.shape[1:])
                 raise InvalidInputError(f"--model {factory!r} fails on an input of shape {shape}: {error}") from error
         return logits_among(output)
 
     return forward
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the model inside DataParallel or torch.compile, which can be neither traced nor given other weights."""
+    is_wrapper = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    inner = dict(module.named_children()).get("module" if is_wrapper else "_orig_mod")
+    return module if inner is None else unwrapped(inner)
 
 
 def check_suppliable(module: nn.Module, absent: Collection[str]) -> None:
@@ -64,7 +72,7 @@ def check_suppliable(module: nn.Module, absent: Collection[str]) -> None:
 
 def check_repeatable(module: nn.Module, factory: str, absent: Collection[str]) -> None:
     """Refuse to take tensors from a module if its factory gives other values each time."""
-    first, again = module.state_dict(), build_module(factory).state_dict() if absent else {}
+    first, again = module.state_dict(), unwrapped(build_module(factory)).state_dict() if absent else {}
     for name in sorted(absent):
         if not torch.equal(first[name].cpu(), again[name].cpu()):
             raise InvalidInputError(

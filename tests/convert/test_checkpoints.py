@@ -124,6 +124,11 @@ def test_incomplete_options_are_bad_usage(saved, change, cause):
         convert(saved, "log.h5", replace(WEIGHTED, **change))
 
 
+def test_output_of_an_unknown_format_is_bad_usage(original):
+    with pytest.raises(UsageError, match=r"cannot be written as \.npz"):
+        convert(original, "log.npz")
+
+
 def test_converted_incident_is_traced_with_a_stored_or_a_named_model(incident, shell, monkeypatch):
     write_checkpoints(incident.log, Path("saved"))
     Path("operator_nets.py").write_text(FACTORY)

@@ -35,7 +35,7 @@ def build():
 
 
 def wrapped():
-    return nn.DataParallel(nn.Sequential(*build()))
+    return nn.DataParallel(build())
 
 
 @pytest.fixture(autouse=True)
@@ -250,9 +250,11 @@ def test_trained_layer_is_never_taken_from_the_factory():
 
 
 def test_factory_may_have_a_wrapper_of_its_own():
-    models, _ = save_run(prefixed("model."))
-    network = Network(log := converted(), f"{__name__}:wrapped")
-    np.testing.assert_allclose(network.evaluate(log.model(2), INPUTS.numpy()), logits(models[2]), atol=1e-5)
+    models, _ = save_run(lambda state, client=None: prefixed("model.")(without("running")(state)))
+    factory, expected = f"{__name__}:wrapped", logits(without("running")(models[2]))
+    for options, later in (({}, factory), (WITH_MODEL | {"model": factory}, None)):
+        log = converted(**options)
+        np.testing.assert_allclose(Network(log, later).evaluate(log.model(2), INPUTS.numpy()), expected, atol=1e-5)
 
 
 def test_key_picks_one_of_two_networks_in_a_state():
