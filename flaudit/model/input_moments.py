@@ -124,7 +124,8 @@ def _from_updates(log: RoundLog, weights: Vector, first: Layer, dense: Layer | N
             rows, steps = _steps(update, dense_spans)
             directions.append(np.nan_to_num(steps @ rows / np.linalg.norm(rows) / np.linalg.norm(steps)))
     direction = np.sum(directions, axis=0) / np.linalg.norm(np.sum(directions, axis=0)) if directions else None
-    if not (finite := [estimate for estimate in estimates if np.isfinite(estimate).all()]):
+    finite = [estimate for estimate in estimates if np.isfinite(estimate).all()]
+    if 2 * len(finite) <= len(estimates):
         return Moments(direction=direction)
     (_, least, _), (size, _, reach), (_, most, _) = np.quantile(finite, [0.25, 0.5, 0.75], axis=0)
     sign = float(np.clip(0, least, most))  # Only as far as most updates agree.

@@ -40,7 +40,7 @@ def _range_of(example: AnyArray) -> Range | None:
     if batch.ndim == 2 and batch.shape[1] <= _MAX_COLUMNS:  # A column's extremes would be two people's own values.
         low, high = batch.mean(0) - 2 * batch.std(0), batch.mean(0) + 2 * batch.std(0)
     low, high = np.atleast_1d(low, high)
-    steps = 10 ** np.floor(np.log10(np.where(high > low, high - low, np.maximum(abs(high), 1))) - 0.5)
+    steps = 10 ** np.floor(np.log10(np.where(high > low, high - low, np.maximum(abs(high), 1))) - 1)
     low, high = np.floor(low / steps) * steps, np.ceil(high / steps) * steps
     return Range(low=tuple(map(rounded, low)), high=tuple(map(rounded, high)))
 

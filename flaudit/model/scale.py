@@ -126,13 +126,14 @@ def _against_training(
         is_foreground = (values != 0) & (values > values.min())  # The model itself may have shifted the zeros.
         is_far = _are_columns_far(values, distance, few) if is_table else _is_most(distance[is_foreground] > 1)
         is_black = abs(values).max() <= 1 and np.mean(values < -0.99) > 0.25  # Hardly any other scale gives that.
+        is_signed = values.max() > 0 and (is_black or _is_signed_image(values, 0.3))  # Or it may just be dark.
         if is_far and (usual.is_size_known or is_untamed(at, values)):
             yield _named(inputs[at], Mistake.COLUMNS if is_table else Mistake.LARGE)
         elif usual.is_size_known and _is_tiny(values, usual.size):
             yield Mistake.SMALL
         elif values.size < _MIN_PIXELS:
             yield None
-        elif (is_black or _is_signed_image(values, 0.3)) and unsigned_lead(at) > (0.1 if is_black else 0.3):
+        elif is_signed and unsigned_lead(at) > (0.1 if is_black else 0.3):
             yield Mistake.SIGNED
         elif is_never_negative and _is_bulk_outside(values, -values / max(1, values.max())):
             yield _named(inputs[at], Mistake.NORMALISED)
@@ -155,8 +156,8 @@ def _are_columns_far(values: AnyArray, distance: AnyArray, few: int) -> bool:
 
 
 def _is_tiny(values: AnyArray, size: float) -> bool:
-    """A skewed table that was scaled to [0, 1] has rows near 0, so tables count only against raw units."""
-    return bool((values.size >= _MIN_PIXELS or size > 10) and 0 < abs(values).max() < size / 50)
+    """Skewed tables have rows far below their usual size, so there only scaled values against raw units count."""
+    return bool((values.size >= _MIN_PIXELS or size > 10) and 0 < abs(values).max() < min(size / 50, 10))
 
 
 def _is_signed_image(values: AnyArray, share: float) -> bool:
