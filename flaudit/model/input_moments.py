@@ -18,6 +18,8 @@ from flaudit.model.network import Network
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.arrays import AnyArray
 
+_LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "batch_norm")
+_OTHER_LAYERS = ("gru", "lstm", "rnn_relu", "rnn_tanh", "multi_head_attention_forward", "matmul", "einsum")
 _UPDATES = 8
 _MIN_UNITS = 6  # Over fewer, any two vectors are correlated.
 
@@ -34,7 +36,7 @@ class Trace(TorchFunctionMode):
     """Runs a model on one batch, and notes what its early layers received.
 
     Attributes:
-        first: The first linear layer, convolution or BatchNorm. Any scaling inside the model comes before it.
+        first: The first layer, if it is linear, a convolution or BatchNorm. Any scaling inside the model comes before it.
         dense: The first linear layer that sees a whole input, unless most of that has been pooled away.
         statistics: The running mean and variance of a BatchNorm that is the first layer or follows it at once.
         spreads: Each input's largest logit minus its smallest.
@@ -45,6 +47,7 @@ class Trace(TorchFunctionMode):
         self.first: Layer | None = None
         self.dense: Layer | None = None
         self.statistics: tuple[torch.Tensor, ...] = ()
+        self._is_hidden = False  # Whether a layer has run, after which no other sees the inputs themselves.
         self._shape, self._output = inputs.reshape(len(inputs), -1).shape, torch.empty(0)
         network.evaluate(weights, inputs[:1])  # A network's very first run also tries out other weights.
         with self:
@@ -54,15 +57,16 @@ class Trace(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         name = getattr(inspect.unwrap(func), "__name__", "").partition(".")[0]
         count, size = self._shape
-        if name in ("linear", "conv1d", "conv2d", "conv3d", "batch_norm") and args[1:] and len(args[0]) == count:
+        if name in _LAYERS and args[1:] and len(args[0]) == count:
             weight, bias = (None, None) if name == "batch_norm" else (*args, (kwargs or {}).get("bias"))[1:3]
-            if self.first is None:
+            if not self._is_hidden and (args[0].numel() == count * size or name.startswith("conv")):
                 self.first = Layer(args[0].reshape(count, -1).cpu().numpy().copy(), weight, bias)
                 self._output = args[0] if weight is None else result
             if self.dense is None and name == "linear" and args[0].ndim == 2 and 4 * args[0].shape[1] >= size:
                 self.dense = Layer(args[0].cpu().numpy().copy(), weight, bias)
             if name == "batch_norm" and args[0] is self._output:
                 self.statistics = args[1:3] if func is torch.nn.functional.batch_norm else args[3:5]
+        self._is_hidden |= name in _LAYERS or name in _OTHER_LAYERS
         return result
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from flaudit.aggregation import Aggregation
 from flaudit.errors import InvalidInputError
+from flaudit.model.input_moments import Trace
 from flaudit.model.inputs import describe_input
 from flaudit.model.network import Network
 from flaudit.model.preamble import preamble_of
@@ -182,6 +183,21 @@ def test_the_operators_own_module_is_checked_like_a_graph(tmp_path):
     federate(tmp_path / "log", mlp, "unit", "zeros", False, True, None)
     with RoundLog(tmp_path / "log") as log, pytest.raises(InvalidInputError, match="-1 to 1"):
         check_scale(log, Network(log, f"{__name__}:mlp"), 2 * PIXELS[:1] - 1, "the sample")
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.head = nn.GRU(8, 64, batch_first=True), nn.Linear(64, 10)
+
+    def forward(self, pixels):
+        return self.head(self.rows(pixels[:, 0])[0][:, -1])
+
+
+def test_hidden_states_are_not_taken_for_inputs(tmp_path):
+    federate(tmp_path / "log", Recurrent, "unit", "zeros", False, True, None)
+    with RoundLog(tmp_path / "log") as log:
+        assert Trace(Network(log), log.model(6), PIXELS[:2]).first is None
 
 
 def range_of(example):
