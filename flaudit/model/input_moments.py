@@ -36,7 +36,7 @@ class Trace(TorchFunctionMode):
     """Runs a model on one batch, and notes what its early layers received.
 
     Attributes:
-        first: The first layer, if it is linear, a convolution or BatchNorm. Any scaling inside the model comes before it.
+        first: The first layer, if it is linear, a convolution or BatchNorm. The model's own scaling precedes it.
         dense: The first linear layer that sees a whole input, unless most of that has been pooled away.
         statistics: The running mean and variance of a BatchNorm that is the first layer or follows it at once.
         spreads: Each input's largest logit minus its smallest.
