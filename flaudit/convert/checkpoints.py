@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product, starmap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from flaudit.model.arrayfiles import load_array
 from flaudit.model.export import manifest_of
 from flaudit.model.factory import build_module
 from flaudit.model.fitting import check_repeatable, unwrapped
+from flaudit.model.huggingface import pretrained_in
 from flaudit.roundlog import Layout, State, create_log
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.intake import Intake, under_own_names
@@ -28,6 +29,9 @@ from flaudit.roundlog.schema import Tensor
 from flaudit.roundlog.tensor_names import guess_manifest, match_tensors
 from flaudit.roundlog.writer import Preamble
 from flaudit.support.progress import tracked
+
+if TYPE_CHECKING:
+    from flaudit.model.huggingface.intake import PretrainedIntake
 
 
 class Reading(NamedTuple):
@@ -58,8 +62,10 @@ class CheckpointFolder:
         self.settings, self.inventory = settings, Inventory(folder, settings)
         path = self.inventory.globals[self.inventory.rounds[0]]
         first = load_checkpoint(path, settings.key).arrays
+        self._pretrained: PretrainedIntake | None = None
         with _blaming(path):
-            self.preamble, self._tensors = self._describe(first)
+            self.preamble, self._tensors = self._describe(first, [_folder_of(path), folder])
+            first = self._trained(first, is_global=False)
             self.layout = Layout(self.preamble.run.tensors)
         match = match_tensors({name: values.shape for name, values in first.items()}, self._tensors)
         self.names = [(found, tensor.name) for found, held in match.items() for tensor in held]
@@ -89,7 +95,9 @@ class CheckpointFolder:
         path = self.inventory.globals[number]
         found = load_checkpoint(path, self.settings.key).arrays
         with _blaming(path):
-            named = under_own_names(found, self._tensors)
+            if self._pretrained is not None:
+                self._pretrained.origin.check_same_adapter(_folder_of(path))
+            named = under_own_names(self._trained(found, is_global=True), self._tensors)
             return self._intake.model(named, before), self._intake.omitted(named)
 
     def write(self, output: Path, reading: Reading) -> None:
@@ -112,7 +120,11 @@ class CheckpointFolder:
         """Return a client's file, under the model's names."""
         found, examples = load_checkpoint(path, self.settings.key)
         with _blaming(path):
+            found = self._trained(found, is_global=False)
             return Checkpoint(under_own_names(found, self._tensors, may_have_more=True), examples)
+
+    def _trained(self, found: dict[str, AnyArray], *, is_global: bool) -> dict[str, AnyArray]:
+        return found if self._pretrained is None else self._pretrained.trained(found, is_global=is_global)
 
     def _add_clients(self, current: OpenRound, before: State | None, reading: Reading) -> None:
         number = current.number
@@ -174,7 +186,7 @@ class CheckpointFolder:
             return []
         return [f"the files lack {_some(local)}, taken from --model; a site's own values may give other answers"]
 
-    def _describe(self, first: dict[str, AnyArray]) -> tuple[Preamble, Sequence[Tensor]]:
+    def _describe(self, first: dict[str, AnyArray], folders: list[Path]) -> tuple[Preamble, Sequence[Tensor]]:
         """Return the run record, and the tensors with the roles that they had in training."""
         settings = self.settings
         source = {"writer": f"flaudit {__version__} convert", "global": settings.global_, "client": settings.client}
@@ -182,9 +194,13 @@ class CheckpointFolder:
             "aggregation": aggregation_of(settings),
             "preprocessing": preprocessing_of(settings),
             "class_names": settings.classes,
+            "task": settings.task,
             "source": source | {"preset": settings.preset, "payload": settings.payload},
         }
         if settings.model is None or settings.example is None:
+            self._pretrained = pretrained_in(folders, settings.base, first, facts)
+            if self._pretrained is not None:
+                return self._pretrained.preamble, self._pretrained.preamble.run.tensors
             tensors = guess_manifest(first)
             if all(map(_is_widened, first.values())):
                 narrow = {"dtype": "float32"}
@@ -200,6 +216,10 @@ class CheckpointFolder:
         preamble = preamble_at(module, first, load_array(settings.example), **facts)
         check_repeatable(module, settings.model, preamble.frozen.keys() - named.keys())
         return preamble, tensors
+
+
+def _folder_of(checkpoint: Path) -> Path:
+    return checkpoint if checkpoint.is_dir() else checkpoint.parent
 
 
 def _is_widened(values: AnyArray) -> bool:

@@ -66,7 +66,7 @@ def info(path: Path | str) -> Summary:
             array_bytes=sum(byte_count(stored.array) for stored in log.arrays()),
             aggregation=log.run.aggregation,
             input_shape=log.run.input.shape if log.run.input else None,
-            has_architecture=log.run.graph is not None,
+            has_architecture=log.run.graph is not None or log.run.pretrained is not None,
             why_no_architecture=str(log.run.source.get(NO_GRAPH, "")) or None,
             can_answer=can_answer,
             cannot_answer=cannot_answer,

@@ -74,12 +74,22 @@ def copy_of(module: nn.Module) -> nn.Module:
 def analysis_copy(module: nn.Module) -> nn.Module:
     """Return a float32 copy on the CPU in evaluation mode, leaving the module as it is."""
     copied = copy_of(module).float().eval()
+    if (
+        getattr(copied, "main_input_name", None) == "input_ids"
+        and getattr(copied.config, "pad_token_id", None) is not None
+    ):
+        copied.register_forward_pre_hook(_with_attention_mask, with_kwargs=True)
     for layer in copied.modules():
         if isinstance(layer, nn.TransformerEncoder | nn.TransformerDecoder):
             layer.register_forward_pre_hook(_without_causal_guess, with_kwargs=True)
         if isinstance(layer, nn.TransformerEncoder):
             layer.use_nested_tensor = False  # That path zeroes padded places, but only without gradients.
     return copied
+
+
+def _with_attention_mask(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    # Given only token ids, a Hugging Face model attends to their padding.
+    return args, {"attention_mask": (args[0] != layer.config.pad_token_id).long()} | kwargs
 
 
 def _without_causal_guess(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from flaudit.aggregation import Vector
-from flaudit.errors import FlauditError, InsufficientEvidenceError, InvalidInputError, RuleError
+from flaudit.errors import FlauditError, InsufficientEvidenceError, InvalidInputError, RuleError, UsageError
 from flaudit.model.devices import device_named
 from flaudit.model.factory import build_module
 from flaudit.model.fitting import module_function
+from flaudit.model.huggingface import check_installed
 from flaudit.model.interpreter import GraphFunction, Tensors
 from flaudit.model.logits import Forward, Source, find_source, logits_from
 from flaudit.model.tensors import for_analysis
@@ -20,6 +22,9 @@ from flaudit.roundlog import RoundLog
 from flaudit.roundlog.arrays import AnyArray, numpy_type
 from flaudit.roundlog.graph import RECURRENT_OPERATORS
 from flaudit.roundlog.schema import NO_GRAPH
+
+if TYPE_CHECKING:
+    from flaudit.model.huggingface.text import Tokenizer
 
 _BATCH = 256
 _TRIAL_SCALES, _TRIAL_BATCH = (1, 2, 4, 8) * 6, 4
@@ -39,6 +44,7 @@ class Network:
         log: Gives the graph, unless `factory` is given, and the reference that either must match.
         factory: The operator's `module:factory`, for a log without a graph.
         device: Where the model runs. Weights and inputs may be anywhere, and logits come back to the CPU.
+        base: The folder or cached name of a Hugging Face model's base, if it is not where the log says.
 
     Attributes:
         source: Where the model's logits are. The first run finds out, since a log may not know its inputs' shape.
@@ -48,10 +54,20 @@ class Network:
         InvalidInputError: The architecture does not fit the log's tensors or its reference.
     """
 
-    def __init__(self, log: RoundLog, factory: str | None = None, device: str = "cpu") -> None:
-        self.layout, self.factory, self.device = log.layout, factory, device_named(device)
+    def __init__(self, log: RoundLog, factory: str | None = None, device: str = "cpu", base: str | None = None) -> None:
+        self.layout, self.factory, self.device, self.base = log.layout, factory, device_named(device), base
+        self.pretrained = log.run.pretrained
         keep_freed_memory()
-        if factory is not None:
+        self._function: Callable[[Tensors, torch.Tensor], torch.Tensor]
+        if self.pretrained is not None:
+            check_installed()
+            from flaudit.model.huggingface.function import PretrainedFunction  # Deferred: it takes seconds.
+
+            self._function = PretrainedFunction(log.run, self.pretrained, base, factory, self.device)
+            is_recurrent = False
+        elif base is not None:
+            raise UsageError(f"--base does nothing, since {log.path} describes no Hugging Face model")
+        elif factory is not None:
             module = build_module(factory)
             self._function = module_function(module, factory, log, self.device)
             is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in module.modules())
@@ -63,11 +79,25 @@ class Network:
             raise InsufficientEvidenceError(f"{log.path} holds no architecture{cause}; pass --model module:factory")
         if is_recurrent and self.device.type != "cpu":
             torch.backends.cudnn.enabled = False  # Its recurrent layers have no gradient in evaluation mode.
-        self.source: Source | None = None
+        self.source: Source | None = None if self.pretrained is None else "output"
         self._proven_input: torch.Tensor | None = None
         self._frozen = {name: for_analysis(values).to(self.device) for name, values in log.frozen().items()}
         self._check_reference(log)
         self._use_counters(log.state(log.checkpoints[-1]).counters)
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        """That of a Hugging Face model."""
+        if self.pretrained is None:
+            raise InsufficientEvidenceError("text needs the log of a Hugging Face model, converted without --model")
+        from flaudit.model.huggingface.text import Tokenizer
+
+        return Tokenizer(self.pretrained, self.base)
+
+    def outputs(self, weights: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Return the model with these weights as a function whose results are left as they are."""
+        named = self._named(weights)
+        return lambda inputs: self._forward(named, inputs).cpu()
 
     def logits(self, weights: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
         """Return logits of shape (batch, classes), differentiable in the inputs and the parameters.

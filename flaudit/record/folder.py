@@ -107,7 +107,11 @@ def _holds_at(log: RoundLog, number: int, model: AnyArray) -> bool:
 def _is_same_run(logged: Run, present: Run) -> bool:
     first, second = ([tensor.model_dump(exclude={"value"}) for tensor in run.tensors] for run in (logged, present))
     graphs = {run.graph.to_json() for run in (logged, present) if run.graph}
-    return first == second and logged.aggregation == present.aggregation and len(graphs) < 2
+    bases = [
+        run.pretrained and (run.pretrained.lora, run.pretrained.base and run.pretrained.base.tensors)
+        for run in (logged, present)
+    ]
+    return first == second and bases[0] == bases[1] and logged.aggregation == present.aggregation and len(graphs) < 2
 
 
 def _lock(descriptor: int) -> None:

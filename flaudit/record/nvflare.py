@@ -26,7 +26,7 @@ from flaudit.record.recorder import Recorder
 from flaudit.record.states import as_arrays
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.open_round import delta_of
-from flaudit.roundlog.schema import Preprocessing
+from flaudit.roundlog.schema import Preprocessing, Task
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 
@@ -44,6 +44,8 @@ class RoundRecorder(FLComponent):  # type: ignore[misc]  # NVFlare has no type i
         aggregation: The fields of an `Aggregation`, if the rule is not what NVFlare's own classes do.
         preprocessing: The fields of a `Preprocessing`.
         class_names: The name of each logit.
+        task: What the model's outputs mean.
+        base: The folder or cached name of a Hugging Face model's base, as for `Recorder`.
     """
 
     def __init__(
@@ -55,8 +57,11 @@ class RoundRecorder(FLComponent):  # type: ignore[misc]  # NVFlare has no type i
         aggregation: dict[str, Any] | None = None,
         preprocessing: dict[str, Any] | None = None,
         class_names: list[str] | None = None,
+        task: Task | None = None,
+        base: str | None = None,
     ) -> None:
         super().__init__()
+        self.task, self.base = task, base
         self.path, self.model, self.example, self.site_weights = path, model, example, site_weights
         self.aggregation, self.preprocessing, self.class_names = aggregation, preprocessing, class_names
         self._rounds: _Rounds | None = None
@@ -82,6 +87,7 @@ class RoundRecorder(FLComponent):  # type: ignore[misc]  # NVFlare has no type i
             aggregation=rules.aggregation_of(workflow) if self.aggregation is None else Aggregation(**self.aggregation),
             preprocessing=None if self.preprocessing is None else Preprocessing(**self.preprocessing),
             class_names=self.class_names,
+            task=self.task,
             framework=f"nvflare {nvflare.__version__}",
             **self._architecture,
         )
@@ -101,7 +107,8 @@ class RoundRecorder(FLComponent):  # type: ignore[misc]  # NVFlare has no type i
         try:
             with torch.random.fork_rng(devices=[]):  # The job's own initial model must not depend on this one.
                 module = build_module(self.model)
-            return {"model": module, "example": load_array(Path(self.example)) if self.example else None}
+            example = load_array(Path(self.example)) if self.example else None
+            return {"model": module, "example": example, "base": self.base}
         except Exception as error:  # The updates are worth recording without it.
             self.logger.error(f"flaudit records without the architecture: {error}")
             return {}

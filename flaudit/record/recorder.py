@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import count
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from flaudit import __version__
 from flaudit.aggregation import Aggregation
@@ -19,12 +19,14 @@ from flaudit.record.states import Weights, as_array, as_arrays
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.open_round import Payload
 from flaudit.roundlog.rules import check_run
-from flaudit.roundlog.schema import NO_GRAPH, Preprocessing
+from flaudit.roundlog.schema import NO_GRAPH, Preprocessing, Task
 from flaudit.roundlog.tensor_names import guess_manifest
 from flaudit.roundlog.writer import HDF5_SUFFIXES, Preamble
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from flaudit.model.huggingface.intake import PretrainedIntake
 
 
 class Recorder:
@@ -37,17 +39,19 @@ class Recorder:
         path: A directory. A log that is already there is continued if training starts from a model that it
             reached. Otherwise the log goes beside it, to `NAME-2`; the attribute `path` says where.
         model: The torch module, for the names, roles and ties of its tensors. Its own values are used
-            only for a frozen base that the rounds' states leave out.
+            only for a frozen base that the rounds' states leave out. A Hugging Face or peft model needs no example.
         example: A batch of real, preprocessed inputs. With it, the architecture and the inputs' scale are
             stored; its values are not.
         aggregation: The server's rule. With `secure=True` no update is stored.
         preprocessing: How an image file becomes an input.
         class_names: The name of each logit, which is stored as a string.
+        task: What the model's outputs mean. A Hugging Face model's configuration may say.
+        base: The folder or cached name of a Hugging Face model's base and tokenizer, if it was not loaded from there.
         aliases: Lasting names for clients whose ids are not; also stored as strings.
         framework: What runs the training, for the log's provenance.
 
     Raises:
-        UsageError: The path names an HDF5 file, or there is an example and no model.
+        UsageError: The path names an HDF5 file, the task is unknown, or there is an example or a base and no model.
     """
 
     def __init__(
@@ -59,19 +63,25 @@ class Recorder:
         aggregation: Aggregation = Aggregation(),
         preprocessing: Preprocessing | None = None,
         class_names: Iterable[object] | None = None,
+        task: Task | None = None,
+        base: Path | str | None = None,
         aliases: Mapping[Any, object] | None = None,
         framework: str | None = None,
     ) -> None:
         self.path = self._wanted = Path(path).absolute()
         if self.path.suffix.lower() in HDF5_SUFFIXES:
             raise UsageError(f"record to a directory, not {path}; flaudit convert seals it as one HDF5 file")
-        if model is None and example is not None:
-            raise UsageError("an example needs its model")
-        self._module, self._example = model, example
+        if model is None and (example is not None or base is not None):
+            raise UsageError(f"{'an example' if base is None else 'a base'} needs its model")
+        if task is not None and task not in get_args(Task):
+            raise UsageError(f"the task must be one of {', '.join(get_args(Task))}, not {task!r}")
+        self._module, self._example, self._base = model, example, None if base is None else str(base)
+        self._pretrained: PretrainedIntake | None = None
         self._facts: dict[str, Any] = {
             "aggregation": aggregation,
             "preprocessing": preprocessing,
             "class_names": None if class_names is None else [str(name) for name in class_names],
+            "task": task,
             "source": {"writer": f"flaudit {__version__} record", "framework": framework},
         }
         self._aliases = {_id_of(client): _id_of(name) for client, name in (aliases or {}).items()}
@@ -144,7 +154,7 @@ class Recorder:
         """Commit the round with the new global model, or with None if the server kept the old one."""
         with self.guarded("a round's end"):
             if self._journal is not None:
-                self._journal.end(None if weights is None else as_arrays(weights))
+                self._journal.end(None if weights is None else self._trained(as_arrays(weights), is_global=True))
 
     def close(self) -> None:
         """Seal the log. A later round opens it again."""
@@ -168,28 +178,52 @@ class Recorder:
     def _begin(self, found: Mapping[str, AnyArray], number: int | None) -> None:
         if number == 1:  # The server has started over, perhaps on another run.
             self.close()
-        if self._journal is not None and self._journal.is_outgrown_by(found):
+        if self._journal is not None and self._is_outgrown(self._journal, found):
             number = self._journal.next_number(number)
             self._journal.note_loss("part of the frozen base was unfrozen, so the run goes on in another log")
             self.close()
-        self._journal = self._journal or self._open(self._describe(found), found)
-        self._journal.begin(found, number)
+        preamble = self._describe(found) if self._journal is None else None
+        found = self._trained(found, is_global=False)  # Its base has just been checked.
+        if preamble is not None:
+            self._journal = self._open(preamble, found)
+        if self._journal is not None:
+            self._journal.begin(found, number)
+
+    def _is_outgrown(self, journal: Journal, found: Mapping[str, AnyArray]) -> bool:
+        if self._pretrained is None:
+            return journal.is_outgrown_by(found)
+        return self._pretrained.changed_base(found) is not None
+
+    def _trained(self, found: Mapping[str, AnyArray], *, is_global: bool) -> Mapping[str, AnyArray]:
+        return found if self._pretrained is None else self._pretrained.trained(found, is_global=is_global)
 
     def _add(self, client: object, reply: LiveReply, found: Mapping[str, AnyArray] | None, payload: Payload) -> None:
         name = self._aliases.get(_id_of(client), _id_of(client))
         if self._journal is not None:  # Otherwise the round's start has already said why.
-            self._journal.add(name, reply, found, payload)
+            self._journal.add(name, reply, found and self._trained(found, is_global=False), payload)
 
     def _describe(self, found: Mapping[str, AnyArray]) -> Preamble:
         if self._module is None:
             return Preamble.without_module(guess_manifest(found), **self._facts)
         from flaudit.model.adoption import preamble_at  # Deferred: only a module needs torch.
+        from flaudit.model.fitting import unwrapped
+        from flaudit.model.huggingface import UnlistedError, pretrained_of
 
+        self._pretrained = None
         try:
-            example = None if self._example is None else as_array(self._example)
-            preamble = preamble_at(self._module, found, example, may_thaw=True, **self._facts)
+            try:
+                self._pretrained = pretrained_of(unwrapped(self._module), self._base, found, self._facts)
+            except UnlistedError:
+                if self._example is None:
+                    raise
+            if self._pretrained is None:
+                example = None if self._example is None else as_array(self._example)
+                preamble = preamble_at(self._module, found, example, may_thaw=True, **self._facts)
+            else:
+                preamble = self._pretrained.preamble
             check_run(preamble.run)
         except Exception as error:  # A module may raise anything, and the updates can be had only now.
+            self._pretrained = None
             preamble = Preamble.without_module(guess_manifest(found), **self._facts)
             preamble.run.source[NO_GRAPH] = str(error) or type(error).__name__
         if cause := preamble.run.source.get(NO_GRAPH):

@@ -23,7 +23,7 @@ def under_own_names(
     Raises:
         InvalidInputError: A name or a shape is not the model's.
     """
-    shapes, given = {name: values.shape for name, values in found.items()}, {}
+    shapes, given = {name: values.shape for name, values in found.items()}, dict[str, AnyArray]()
     for name, held in match_tensors(shapes, tensors, may_have_more=may_have_more).items():
         pieces = np.split(found[name].ravel(), [*accumulate(tensor.size for tensor in held[:-1])])
         given |= {tensor.name: _as_own(piece, tensor) for tensor, piece in zip(held, pieces, strict=True)}

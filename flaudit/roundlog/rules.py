@@ -19,6 +19,8 @@ def check_run(run: Run) -> Layout:
     _check_extents(run)
     layout = Layout(run.tensors)
     if run.graph is not None:
+        if run.pretrained is not None:
+            raise RuleError("RL-017", "a log has a graph or a pretrained model, and not both")
         if run.input is None or run.reference is None:
             raise RuleError("RL-017", "a log with a graph must also state its input and a reference")
         check_graph(run.graph, {tensor.name for tensor in run.tensors})

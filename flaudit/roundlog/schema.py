@@ -20,8 +20,11 @@ NO_GRAPH: Final = "no_graph"
 FloatType = Literal["float16", "bfloat16", "float32", "float64"]
 DataType = Literal[FloatType, "bool", "uint8", "int8", "int16", "int32", "int64"]
 Task = Literal["classification", "multi-label", "regression", "segmentation", "generation"]
+Head = Literal["sequence-classification", "image-classification", "causal-lm", "seq2seq-lm"]
 Shape = Annotated[tuple[Annotated[int, Field(ge=0, le=MAX_VALUES)], ...], Field(max_length=16)]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
+Rank = Annotated[int, Field(gt=0, le=2**16)]
+LayerName = Annotated[str, Field(pattern=r"^\^?(?:[A-Za-z0-9_]|\\?\.)+$")]  # peft runs it as a regular expression.
 
 _TIME: TypeAdapter[datetime] = TypeAdapter(AwareDatetime)
 
@@ -123,6 +126,46 @@ class Reference(Record):
     output: Array
 
 
+class Lora(Record):
+    """The fields of a peft adapter's configuration that its tensors do not tell."""
+
+    r: Rank = 8
+    lora_alpha: int | float = 8
+    use_rslora: bool = False
+    use_dora: bool = False
+    lora_bias: bool = False
+    bias: Literal["none", "all", "lora_only"] = "none"
+    rank_pattern: dict[LayerName, Rank] = Field(default_factory=dict)
+    alpha_pattern: dict[LayerName, int | float] = Field(default_factory=dict)
+    modules_to_save: tuple[str, ...] = ()
+
+
+class Base(Record):
+    """The frozen part of a transformer, which the log does not hold."""
+
+    name: str
+    """Its folder, or its name on the Hugging Face Hub. It says only where to look."""
+    revision: str | None = None
+    tensors: dict[Name, Sha256]
+    """The digest of each tensor that is taken from it, as float32."""
+
+
+class Pretrained(Record):
+    """A model of the Hugging Face library transformers, as data."""
+
+    head: Head
+    config: dict[str, JsonValue]
+    """Fields of its config.json."""
+    lora: Lora | None = None
+    base: Base | None = None
+    tokenizer: str | None = None
+    """The text of its tokenizer.json."""
+    chat_template: Sha256 | None = None
+    """The digest of its chat template's text."""
+    image_processor: dict[str, JsonValue] | None = None
+    """Fields of its preprocessor_config.json."""
+
+
 class Run(Record):
     """What holds for the whole training run."""
 
@@ -136,6 +179,7 @@ class Run(Record):
     input: Input | None = None
     class_names: tuple[str, ...] | None = None
     graph: Graph | None = None
+    pretrained: Pretrained | None = None
     reference: Reference | None = None
     source: dict[str, JsonValue] = Field(default_factory=dict)
     """Free-form: what wrote the log, and what it was converted from."""

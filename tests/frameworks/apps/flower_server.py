@@ -18,5 +18,6 @@ def main(grid, context):
     folder, model = Path(os.environ["TASK_FOLDER"]), task.build()
     model.load_state_dict(torch.load(folder / context.run_config["start"]), strict=True)
     strategy = FedAvg(fraction_evaluate=0, min_train_nodes=task.SITES, min_available_nodes=task.SITES)
-    strategy = recorded(strategy, folder / "log", model=model, example=np.load(folder / "input.npy"))
+    inputs = np.load(folder / "input.npy")
+    strategy = recorded(strategy, folder / "log", model=model, example=inputs)
     strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=context.run_config["rounds"])

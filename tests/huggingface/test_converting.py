@@ -1,0 +1,195 @@
+"""Folders as transformers and peft save them give logs that answer as the live model does."""
+
+import json
+import shutil
+
+import huggingface_hub.constants
+import numpy as np
+import peft
+import pytest
+import safetensors.torch
+import torch
+
+from flaudit.errors import InsufficientEvidenceError, InvalidInputError, UsageError
+from flaudit.inspection.summary import info
+from flaudit.inspection.validation import validate
+from flaudit.model.fitting import module_function
+from flaudit.record import Recorder
+from flaudit.roundlog import RoundLog
+
+IDS = torch.tensor([[3, 9, 8, 7, 1, 0, 0], [3, 5, 6, 7, 8, 9, 1]])
+
+
+def assert_same_answers(site, model, **options):
+    with torch.no_grad():
+        if model.config.model_type == "vit":
+            inputs = torch.randn(2, 3, 16, 16)
+            expected = model(pixel_values=inputs).logits
+        elif model.config.model_type == "bert":
+            inputs, expected = IDS, model(input_ids=IDS, attention_mask=IDS != 0).logits
+            assert not torch.allclose(expected, model(input_ids=IDS).logits, atol=1e-3)
+        else:
+            inputs = torch.stack([IDS[1:], torch.tensor([[0, 0, 0, 0, 1, 1, 1]])], dim=1)
+            if model.config.is_encoder_decoder:
+                expected = model(input_ids=IDS[1:, :4], labels=IDS[1:, 4:].clone()).logits
+            else:
+                expected = model(input_ids=IDS[1:]).logits[:, 3:-1]
+    torch.testing.assert_close(site.outputs(inputs, **options), expected, atol=1e-4, rtol=1e-4)
+
+
+def edit(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "t5", "vit"])
+def test_saved_folders_need_no_options(site, kind, lora):
+    model = site.build(kind, lora=lora)
+    site.federate(model)
+    site.convert()
+    assert_same_answers(site, model)
+    assert (len(validate(site.log).residuals), info(site.log).has_architecture) == (1, True)
+    with RoundLog(site.log) as log:
+        assert log.layout.size == sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        assert (log.frozen(), log.run.pretrained.base is not None) == ({}, lora)
+        assert log.run.task == ("generation" if kind in ("gpt2", "t5") else "classification")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        {"use_rslora": True, "rank_pattern": {"c_fc": 2}, "alpha_pattern": {"c_attn": 3}},
+        {"use_dora": True, "bias": "all"},
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["wte"]},
+        {"target_modules": ["wte", "c_attn"]},
+    ],
+    ids=str,
+)
+def test_kinds_of_lora(site, adapter):
+    model = site.build("gpt2", **adapter)
+    site.federate(model)
+    site.convert()
+    assert_same_answers(site, model)
+    assert info(site.log).parameters == model.get_nb_trainable_parameters()[0]
+
+
+def test_whole_live_states_under_a_prefix(site):
+    model = site.build("bert")
+
+    def save(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save({"model": {f"model.{name}": values for name, values in model.state_dict().items()}}, path)
+
+    site.federate(model, save=save)
+    with pytest.raises(InvalidInputError, match=r"adapter_config.json"):
+        site.convert(base=str(site.base), task="classification")
+    model.peft_config["default"].save_pretrained(site.saved)
+    site.convert()
+    assert_same_answers(site, model)
+    assert info(site.log).parameters == model.get_nb_trainable_parameters()[0]
+    model.base_model.model.bert.pooler.dense.bias.data += 1
+    save(site.saved / "global_1")
+    with pytest.raises(InvalidInputError, match=r"pooler.dense.bias' has changed"):
+        site.convert()
+
+
+def test_base_is_known_by_its_values_wherever_it_lies(site):
+    model = site.build("bert")
+    site.federate(model)
+    site.convert()
+    moved = site.base.rename(site.folder / "moved")
+    with pytest.raises(InsufficientEvidenceError, match="pass the base's folder as --base"):
+        site.outputs(IDS)
+    weights = safetensors.torch.load_file(moved / "model.safetensors")
+    torch.save(weights, moved / "pytorch_model.bin")
+    (moved / "model.safetensors").unlink()
+    assert_same_answers(site, model, base=str(moved))
+    site.build("bert", seed=1)
+    with pytest.raises(InvalidInputError, match=r"not the base that the log was made with.*SHA-256"):
+        site.outputs(IDS)
+
+
+def test_base_is_looked_up_in_the_cache_and_never_downloaded(site, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(site.folder / "hub"))
+    model = site.build("gpt2")
+    site.federate(model)
+    edit(site.saved / "global_0/adapter_config.json", base_model_name_or_path="maker/tiny")
+    with pytest.raises(InsufficientEvidenceError, match="hf download maker/tiny"):
+        site.convert()
+    cached = site.folder / "hub/models--maker--tiny"
+    shutil.move(site.base, cached / "snapshots" / ("c" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("c" * 40)
+    site.convert()
+    (cached / "refs/main").write_text("d" * 40)
+    assert_same_answers(site, model)
+
+
+def test_what_cannot_be_the_trained_model_is_refused(site):
+    site.federate(site.build("bert"))
+    with pytest.raises(InvalidInputError, match="--task is generation"):
+        site.convert(task="generation")
+    edit(site.saved / "global_1/adapter_config.json", lora_alpha=1)
+    with pytest.raises(InvalidInputError, match="differs from that of the first"):
+        site.convert()
+    weights = safetensors.torch.load_file(site.base / "model.safetensors")
+    safetensors.torch.save_file(
+        {k: v for k, v in weights.items() if "pooler" not in k}, site.base / "model.safetensors"
+    )
+    with pytest.raises(InsufficientEvidenceError, match=r"pooler.* is neither in the checkpoints nor"):
+        site.convert()
+    site.build("bert", config={"hidden_size": 8})
+    with pytest.raises(InvalidInputError, match="not the one that was trained"):
+        site.convert()
+    edit(site.saved / "global_0/adapter_config.json", task_type=None)
+    with pytest.raises(UsageError, match="pass --task"):
+        site.convert()
+
+
+def test_labels_and_task_come_from_the_models_own_configuration(site):
+    config = {"id2label": dict(enumerate("wxyz")), "problem_type": "multi_label_classification"}
+    site.federate(site.build("bert", lora=False, config=config))
+    site.convert()
+    with RoundLog(site.log) as log:
+        assert (log.run.task, log.run.class_names) == ("multi-label", tuple("wxyz"))
+
+
+@pytest.mark.parametrize("form", ["saved", "list", "whole"])
+@pytest.mark.parametrize("has_files", [True, False])
+def test_recorder_takes_a_peft_model(site, form, has_files, caplog):
+    model, site.log = site.build("bert"), site.folder / "log"
+    if not has_files:
+        shutil.rmtree(site.base)
+
+    def state():
+        named = (
+            model.state_dict()
+            if form == "whole"
+            else peft.get_peft_model_state_dict(model, None, "default", False, False)
+        )
+        return [*named.values()] if form == "list" else named
+
+    with Recorder(site.log, model=model) as recorder:
+        for _ in range(2):
+            recorder.begin_round(state())
+            for parameter in model.parameters():
+                parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+            recorder.add_update("a", state())
+            recorder.end_round(state())
+    assert (len(validate(site.log).residuals), [r.message for r in caplog.records if "flaudit" in r.name]) == (2, [])
+    assert_same_answers(site, model)
+    with RoundLog(site.log) as log:
+        assert (log.layout.size, bool(log.frozen())) == (model.get_nb_trainable_parameters()[0], not has_files)
+
+
+def test_operators_own_module_gets_the_attention_mask_too(site, monkeypatch):
+    model = site.build("bert", lora=False)
+    site.federate(model)
+    (site.saved / "global_0/config.json").unlink()
+    site.convert()
+    with RoundLog(site.log) as log, torch.no_grad():
+        tensors = {name: torch.tensor(np.array(values)) for name, values in log.layout.unpack(log.state(1), {}).items()}
+        found = module_function(model, "nets:build", log, torch.device("cpu"))(tensors, IDS)
+        torch.testing.assert_close(found, model(IDS, IDS != 0).logits)
