@@ -1,32 +1,166 @@
-"""How strong a case innocent errors give on the tuning seeds, beside the thresholds in use.
+"""Fit the default method's constants on the tuning seeds, and its p-values on the calibration seeds.
 
 python benchmarks/calibrate.py --data-dir DIR --cache DIR
 
-The curves in flaudit/forensics/calibration.py follow these strengths, with a margin at the rates that accuse.
+It writes flaudit/methods/influence/calibration.json. A rerun resumes; with --seeds, those are only measured.
 """
 
-import numpy as np
-from families import TUNING_SEEDS, WILD_TUNING_SEEDS
-from incidents import archive_from_arguments
-from quality import results_of
-from tables import markdown
-from wild_quality import results_of as wild_results_of
+import pickle
+from collections.abc import Iterable, Sequence
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
 
-from flaudit.forensics.calibration import STEPS, UPDATES
+import numpy as np
+from incidents import Archive, Incident, archive_from_arguments
+from measures import traces
+from sklearn.linear_model import LogisticRegression
+from testbed import ATTACKS, CALIBRATION_SEEDS, ERRORS, TUNING_SEEDS
+from testbed.federation import Federation
+
+from flaudit.errors import FlauditError
+from flaudit.evaluation.evaluate import precision_recall_f1
+from flaudit.methods.influence import calibration
+from flaudit.methods.influence.calibration import Calibration, Formula, Scale
+from flaudit.methods.influence.statistic import Measurements
+from flaudit.simulation.run import TOOK
+from flaudit.support.outputs import write_whole
+from flaudit.support.records import rounded
+
+_TRAPS = 3
+_KINDS = {"updates": None, "steps": 1}
+_DATING_GRID = np.geomspace(0.5, 16, 11), np.arange(0, 0.8, 0.1), np.arange(0, -2.1, -0.5)
+
+
+class Example(NamedTuple):
+    """One sample's measurements, with the truth: which senders attacked, and in which rounds."""
+
+    measured: Measurements
+    attackers: np.ndarray
+    rounds: Sequence[int]
+    parameters: int
+
+
+def examples_of(archive: Archive, incident: Incident, errors: int = ERRORS) -> dict[str, list[Example]]:
+    """Measure a run's errors or, if its attack took, its trapped samples; on its updates, and on its steps alone."""
+    truth, examples = incident.truth, {kind: [] for kind in _KINDS}
+    samples = incident.traps[: _TRAPS * (truth.attack_success >= TOOK) if truth.attackers else errors]
+    for kind, keep_every in _KINDS.items() if len(samples) else ():
+        for trace in traces(archive, incident, samples, keep_every):
+            if analysis := getattr(trace, kind):
+                clients = analysis.changes.clients
+                attackers = np.isin(clients, truth.attackers) if clients else np.array([bool(truth.attackers)])
+                parameters = trace.scan.log.layout.parameter_count
+                examples[kind].append(Example(analysis.measured, attackers, truth.rounds, parameters))
+    return examples
+
+
+def measure(archive: Archive, seeds: Iterable[int]) -> dict[str, list[Example]]:
+    """Return the examples of all these seeds, from the archive if they are there."""
+    examples = {kind: [] for kind in _KINDS}
+    for seed in seeds:
+        federation = Federation(seed, archive.data_dir)
+        for variant in range(1 + ATTACKS):
+            path = archive.folder / "results" / f"measured-{calibration.METHOD}-{variant}_{seed}.pickle"
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    found = examples_of(archive, federation.incident(archive.folder, variant))
+                except FlauditError as error:  # Such as a run that diverged.
+                    print(f"seed {seed}, variant {variant}: {error}")
+                    found = {}
+                write_whole(path, pickle.dumps({kind: list(map(tuple, rows)) for kind, rows in found.items()}))
+            for kind, rows in pickle.loads(path.read_bytes()).items():
+                examples[kind] += map(Example._make, rows)
+    return examples
+
+
+def fit(examples: Sequence[Example]) -> Formula:
+    """Fit the exponents, then the rule for accomplices, then the one for dates."""
+    formula = Formula(exponents=_exponents(examples), dating=(0, 0, 0))
+    leaders = np.array([formula.strengths(example.measured).max() for example in examples])
+    clean = leaders[[not example.rounds for example in examples]]
+    found = [
+        example
+        for example, strength in zip(examples, leaders, strict=True)
+        if example.rounds and strength > np.quantile(clean, 0.99)
+    ]
+    if len(found[0].attackers) > 1:
+        formula = formula.model_copy(update={"accomplice": _accomplice(formula, found, np.quantile(clean, 0.99))})
+    rules = [formula.model_copy(update={"dating": tuple(map(rounded, rule))}) for rule in product(*_DATING_GRID)]
+    return max(rules, key=lambda rule: sum(round_f1(rule, example) for example in found[::_TRAPS]))
+
+
+def round_f1(formula: Formula, example: Example) -> float:
+    """Return how well the true attackers' changes are dated."""
+    measured = example.measured
+    flagged = measured.rounds[formula.shots(measured) & example.attackers[measured.senders]]
+    return precision_recall_f1(flagged.tolist(), example.rounds)[2]
+
+
+def scale_of(formula: Formula, examples: Sequence[Example]) -> Scale:
+    """Return the highest innocent score of each example."""
+    nulls: dict[str, list[float]] = {}
+    for example in examples:
+        if not example.attackers.all():
+            highest = formula.scores(example.measured)[~example.attackers].max()
+            nulls.setdefault("attacked" if example.rounds else "clean", []).append(float(f"{highest:.3g}"))
+    most = max(len(example.measured.rounds) for example in examples)
+    return Scale(formula=formula, nulls={name: sorted(scores) for name, scores in nulls.items()}, most_changes=most)
+
+
+def _coefficients(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return LogisticRegression(C=10, solver="newton-cholesky").fit(np.log(features), labels).coef_[0]
+
+
+def _exponents(examples: Sequence[Example]) -> dict[str, float]:
+    """Regress attack or no attack on the leading suspect's factors. Who leads depends on the fit, so it is repeated."""
+    names = list(examples[0].measured.factors)
+    factors = [np.transpose(list(example.measured.factors.values())) for example in examples]
+    powers = np.array([float(name in ("standing", "taught")) for name in names])
+    scale = powers.copy()
+    for _ in range(3):
+        leaders = np.array([rows[(np.log(rows) @ powers).argmax()] for rows in factors])
+        powers = _coefficients(leaders, np.array([bool(example.rounds) for example in examples]))
+    # Any power of a strength ranks alike. This one makes it a weighted geometric mean of `standing` and `taught`.
+    return dict(zip(names, (powers / (powers @ scale)).round(2).tolist(), strict=True))
+
+
+def _accomplice(formula: Formula, found: Sequence[Example], bar: float) -> tuple[float, float, float]:
+    """Regress guilt on all but the leader. The factor puts 99.5% of the highest bystanders below the bar."""
+    features, guilt = [], []
+    for example in found:
+        strengths = formula.strengths(example.measured)
+        rows = np.transpose([strengths, example.measured.resemblances, np.full_like(strengths, strengths.max())])
+        features.append(rows[strengths < strengths.max()])
+        guilt.append(example.attackers[strengths < strengths.max()])
+    powers = _coefficients(np.concatenate(features), np.concatenate(guilt))
+    powers = (powers / powers[0]).round(2)
+    highest = [
+        (rows[~guilty] ** powers).prod(axis=1).max(initial=0) for rows, guilty in zip(features, guilt, strict=True)
+    ]
+    return float(f"{bar / np.quantile(highest, 0.995):.2g}"), *powers[1:].tolist()
 
 
 def main() -> None:
-    """Print, for each false-alarm rate, the measured strength and the threshold."""
+    """Measure, fit, and write the package's calibration."""
     archive, arguments = archive_from_arguments(__doc__)
-    results = [one for seed in arguments.seeds or TUNING_SEEDS for one in results_of(archive, seed, with_attacks=False)]
-    results += [one for seed in WILD_TUNING_SEEDS for one in wild_results_of(archive, seed, 0)]
-    rows = []
-    for evidence, scale in (("updates", UPDATES), ("aggregates", STEPS)):
-        strengths = [one["strength"] for one in results if one["evidence"] == evidence]
-        for rate in (0.1, 0.05, 0.02, 0.01, 0.005):
-            measured = {"Measured": float(np.quantile(strengths, 1 - rate)), "Threshold": scale.threshold(rate)}
-            rows.append({"Evidence": evidence, "Samples": len(strengths), "Rate": f"{rate:.1%}"} | measured)
-    print(markdown(rows))
+    if arguments.seeds:
+        measure(archive, arguments.seeds)
+        return
+    tuning, held_out = measure(archive, TUNING_SEEDS), measure(archive, CALIBRATION_SEEDS)
+    scales = {kind: scale_of(fit(tuning[kind]), held_out[kind]) for kind in _KINDS}
+    sizes = np.array(
+        [(len(example.attackers), example.measured.rounds[-1], example.parameters) for example in held_out["updates"]]
+    )
+    ranges = zip(sizes.min(axis=0).tolist(), sizes.max(axis=0).tolist(), strict=True)
+    named = dict(zip(("clients", "rounds", "parameters"), ranges, strict=True))
+    fitted = Calibration(**scales, federations=len(CALIBRATION_SEEDS), ranges=named)
+    target = Path(calibration.__file__).with_name(calibration.FILE_NAME)
+    target.write_text(fitted.model_dump_json(exclude={"version"}) + "\n")
+    for kind, scale in scales.items():
+        bars = {name: (len(null), np.quantile(null, [0.95, 0.995]).tolist()) for name, null in scale.nulls.items()}
+        print(f"{kind}: {scale.formula}; cases, and the scores that 5% and 0.5% of them reach: {bars}")
 
 
 if __name__ == "__main__":

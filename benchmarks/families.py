@@ -13,13 +13,10 @@ SETUPS = [
     ("mnist", "cnn"),
 ]
 """Data sets and models. A family that names neither takes them in turn, by seed."""
-TUNING_SEEDS = [0, 1, 2, 3, 4]
-"""The thresholds are set on these. No figure about the method's quality uses them."""
 REPORT_SEEDS = [142, 141, 140, 149, 144, 143, 147, 156]
-"""Three with the digits, three with the mlp on the larger images, and two with the tiny model."""
+"""Three with the digits, three with the mlp on the larger images, and two with the tiny model. Seeds below 100 tune."""
 SPARE_SEEDS = [163, 170, *(seed for seed in range(171, 220) if seed % len(SETUPS) in (0, 2, 3))]
 """Taken in turn by a family that has fewer than ten attacks that took. The digits come first."""
-WILD_TUNING_SEEDS, WILD_REPORT_SEEDS = list(range(50)), list(range(100, 130))
 PAPER_SEEDS = [145, 146, 152, 153, 159, 160]
 """The default model, on each data set three times."""
 

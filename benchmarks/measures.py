@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,18 +12,21 @@ import numpy as np
 from incidents import Archive, Incident
 from innocents import dataset_of
 
-from flaudit.evaluation.behaviour import accuracy, attack_success
 from flaudit.evaluation.evaluate import precision_recall_f1
+from flaudit.evaluation.performance import accuracy, attack_success
 from flaudit.findings.schema import Similarity
-from flaudit.forensics.repair.accusation import Accusation
+from flaudit.methods.catalogue import REPAIRERS, load
 from flaudit.methods.cooccurrence import count_appearances
 from flaudit.methods.ensemble import vote_on_rounds
 from flaudit.methods.flforensics import cluster_clients, influence
+from flaudit.methods.influence.tracing import Trace
+from flaudit.methods.removal.accusation import Accusation
+from flaudit.methods.removal.checks import Checker
 from flaudit.roundlog import RoundLog, create_log
 from flaudit.roundlog.writer import Preamble
 from flaudit.stages.attribution import ensure_attribution
 from flaudit.stages.casefile import CaseFile, open_case
-from flaudit.stages.repair import attempt_repair, published_candidate
+from flaudit.stages.repair import attempt_repair
 from flaudit.stages.settings import Inquiry, Judgement, Remedy
 
 Result = dict[str, Any]
@@ -38,10 +41,10 @@ _RIVAL_REPAIRS = {
 
 
 @contextmanager
-def traced(
+def opened(
     archive: Archive, incident: Incident, sample: np.ndarray, keep_every: int | None = None
 ) -> Iterator[CaseFile]:
-    """Yield a case after the default attribution; with `keep_every`, on only every such model and no updates."""
+    """Yield a case; with `keep_every`, on only every such model and no updates."""
     with tempfile.TemporaryDirectory() as name:
         folder, log, released = Path(name), incident.log, incident.truth.released
         np.save(folder / "sample.npy", sample)
@@ -49,8 +52,24 @@ def traced(
             log = _thinned(log, folder / "thin.h5", keep_every, released)
         inquiry = Inquiry(sample=[folder / "sample.npy"], released=released, cache_dir=folder, threads=archive.threads)
         with open_case(log, inquiry) as case:
-            ensure_attribution(case, Judgement())
             yield case
+
+
+@contextmanager
+def traced(
+    archive: Archive, incident: Incident, sample: np.ndarray, keep_every: int | None = None
+) -> Iterator[CaseFile]:
+    """Yield the same after the default attribution."""
+    with opened(archive, incident, sample, keep_every) as case:
+        ensure_attribution(case, Judgement())
+        yield case
+
+
+def traces(archive: Archive, incident: Incident, samples: np.ndarray, keep_every: int | None = None) -> Iterator[Trace]:
+    """Yield each sample's trace. They share one pass over the log."""
+    with opened(archive, incident, samples[0], keep_every) as case:
+        for scan in case.scans_of(samples):
+            yield from (Trace(scan, question) for question in range(scan.questions))
 
 
 def tracing_result(case: CaseFile, incident: Incident) -> Result:
@@ -58,7 +77,7 @@ def tracing_result(case: CaseFile, incident: Incident) -> Result:
     findings, truth = case.findings, incident.truth
     return {
         "verdict": findings.verdict.verdict,
-        "strength": findings.verdict.evidence.get("strength", 0.0),
+        "p_value": findings.verdict.evidence.get("p_value", 1.0),
         "attacker_f1": precision_recall_f1(findings.flagged_clients, truth.attackers)[2],
         "round_f1": precision_recall_f1(findings.flagged_rounds, truth.rounds)[2],
         "innocents": len(set(findings.flagged_clients) - set(truth.attackers)),
@@ -95,16 +114,21 @@ def repair_results(
     if with_rivals:
         # The rivals are told the truth; the default works from its own findings.
         accusation = Accusation.of(dict.fromkeys(truth.attackers, truth.rounds), truth.rounds)
-        models |= {name: published_candidate(case, accusation, one).weights for name, one in _RIVAL_REPAIRS.items()}
+        models |= {name: _published(case, accusation, remedy) for name, remedy in _RIVAL_REPAIRS.items()}
         path, reference = case.inquiry.cache_dir / "reference.npz", dataset.train.take(slice(_REFERENCE_EXAMPLES))
         np.savez(path, x=reference.inputs, y=reference.labels)
-        helped = CaseFile(case.findings, case.log, replace(case.inquiry, reference=path))
-        models["distil, with reference"] = published_candidate(helped, accusation, Remedy(method="distil")).weights
-        models["default, with reference"] = attempt_repair(helped, Remedy())[1]
+        with closing(CaseFile(case.findings, case.log, replace(case.inquiry, reference=path))) as helped:
+            models["distil, with reference"] = _published(helped, accusation, Remedy(method="distil"))
+            models["default, with reference"] = attempt_repair(helped, Remedy())[1]
     # A repair that writes no model leaves the backdoor in place.
     measured = {name: behaviour(released if weights is None else weights) for name, weights in models.items()}
     measured |= {"retraining": oracle} if with_rivals else {}
     return {name: {"lost": base - now[0], "left": now[1] - oracle[1]} for name, now in measured.items()}
+
+
+def _published(case: CaseFile, accusation: Accusation, remedy: Remedy) -> np.ndarray:
+    (candidate,) = load(REPAIRERS, remedy.method)(case, accusation, Checker(case, accusation), **remedy.options())
+    return candidate.weights
 
 
 def _thinned(source: Path, target: Path, every: int, released: int) -> Path:

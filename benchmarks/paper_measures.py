@@ -12,9 +12,9 @@ from innocents import dataset_of
 from keeping import kept
 from paper_printed import TABLE_V
 
-from flaudit.evaluation.behaviour import accuracy, attack_success
 from flaudit.evaluation.curves import training_curve
 from flaudit.evaluation.evaluate import evaluate, precision_recall_f1
+from flaudit.evaluation.performance import accuracy, attack_success
 from flaudit.evaluation.settings import Evaluation
 from flaudit.evaluation.truth import read_truth
 from flaudit.findings.schema import Metric

@@ -15,7 +15,7 @@ from incidents import Archive, Incident, archive_from_arguments
 from measures import Result, traced, tracing_result
 from tables import markdown
 
-from flaudit.evaluation.behaviour import spot_check
+from flaudit.evaluation.performance import spot_check
 from flaudit.evaluation.ranking import exposure, ranks, recall_and_mrr
 from flaudit.model.network import Network
 from flaudit.roundlog import RoundLog

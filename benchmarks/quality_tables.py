@@ -7,8 +7,6 @@ from families import FAMILIES, PAPER_SEEDS
 from measures import Result
 from tables import markdown
 
-from flaudit.forensics.calibration import UPDATES
-
 _UNTARGETED = ("evasive",)
 
 
@@ -30,7 +28,7 @@ def print_tables(results: Sequence[Result]) -> None:
             if (group := targeted if evidence == "updates" else [one for one in attacks if one["evidence"] == evidence])
         ],
         "Clean runs": clean_rows(clean),
-        "False alarms by --alpha": _alphas([one["strength"] for one in clean if one["evidence"] == "updates"]),
+        "False alarms by --alpha": alpha_rows([one for one in clean if one["evidence"] == "updates"]),
         "Rivals on plain clean runs": _rival_alarms([one for one in clean if "rivals" in one]),
         "Repairs": _repairs([one["repairs"] for one in targeted if "retraining" in one["repairs"]]),
     }
@@ -95,11 +93,12 @@ def clean_rows(results: Sequence[Result]) -> list[Result]:
     ]
 
 
-def _alphas(strengths: Sequence[float]) -> list[Result]:
+def alpha_rows(results: Sequence[Result]) -> list[Result]:
+    """Return how many innocent samples would be called a backdoor at each false-alarm rate."""
     return [
-        {"--alpha": f"{alpha:g}", "backdoor": f"{mean(one >= UPDATES.threshold(alpha) for one in strengths):.2%}"}
-        for alpha in (0.05, 0.01, 0.005, 0.001)
-        if strengths
+        {"--alpha": f"{alpha:g}", "backdoor": f"{mean(result['p_value'] <= alpha for result in results):.2%}"}
+        for alpha in (0.1, 0.05, 0.01, 0.005)
+        if results
     ]
 
 

@@ -2,8 +2,8 @@
 
 python -m timing.plain LOG SAMPLE SCORES.npy
 
-It checks digests, makes the same foil, and uses the same blocks and as many witnesses, with torch on every CPU.
-It leaves out what else flaudit does: the replay, the judgement and the findings.
+It checks digests, and uses the same blocks and as many reference updates, with torch on every CPU.
+It leaves out what else flaudit does: the replay, the resemblance, the judgement and the findings.
 """
 
 import hashlib
@@ -43,10 +43,9 @@ def margins(inputs: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def read(weights: torch.Tensor) -> torch.Tensor:
-    """Return the margin, and its contrast with the foil's."""
+    """Return the margin."""
     nn.utils.vector_to_parameters(weights, tensors)
-    own, other = margins(torch.cat([sample, foil]))
-    return torch.stack([own, own - other])
+    return margins(sample)
 
 
 def blocks(vector: torch.Tensor) -> list[torch.Tensor]:
@@ -57,47 +56,33 @@ def blocks(vector: torch.Tensor) -> list[torch.Tensor]:
 
 
 nn.utils.vector_to_parameters(load(records[-1]["round"], "model"), tensors)
-label, blank = int(model(sample).argmax()), sample.median()
-mask = torch.zeros_like(sample, requires_grad=True)
-optimizer = torch.optim.Adam([mask], 0.1)
-model.requires_grad_(False)
-for _ in range(40):
-    logits = model(sample.lerp(blank, mask))[0]
-    lead = logits[label] - logits[torch.arange(len(logits)) != label].logsumexp(0)
-    optimizer.zero_grad()
-    (nn.functional.softplus(lead + 4) + 0.2 * mask.sum()).backward()
-    optimizer.step()
-    mask.data.clamp_(0, 1)
-foil = sample.lerp(blank, mask.detach())
-model.requires_grad_(True)
-own, other = (nn.utils.parameters_to_vector(torch.autograd.grad(margins(x).sum(), parameters)) for x in (sample, foil))
+label = int(model(sample).argmax())
+gradient = nn.utils.parameters_to_vector(torch.autograd.grad(margins(sample).sum(), parameters))
 
-pushes, norms = [], []
+pushes = []
 for record in records[:-1]:
     start = load(record["round"], "model", record["model"])
     before, following = read(start), records[record["round"] + 1]
     for at, participant in enumerate(following["participants"]):
         update = load(following["round"], f"update-{at}", participant["update"])
         pushes.append(read(start + update) - before)
-        norms.append(update[:count].norm())
 read(load(records[-1]["round"], "model", records[-1]["model"]))
 
 honest = torch.stack(pushes).sum(dim=1).argsort()[: int(0.6 * len(places))].sort().values
-moments = [torch.zeros(block.shape[1], block.shape[1]) for block in blocks(own)]
-activities = [torch.zeros(len(block)) for block in blocks(own)]
-for turn, witness in enumerate(honest[torch.linspace(0, len(honest) - 1, 32).long()]):
-    update = load(places[witness][0], f"update-{places[witness][1]}").div_(norms[witness])
+moments = [torch.zeros(block.shape[1], block.shape[1]) for block in blocks(gradient)]
+activities = [torch.zeros(len(block)) for block in blocks(gradient)]
+for turn, chosen in enumerate(honest[torch.linspace(0, len(honest) - 1, 32).long()]):
+    update = load(places[chosen][0], f"update-{places[chosen][1]}")
     for block, moment, activity in zip(blocks(update), moments, activities, strict=True):
+        block.div_(block.norm())
         stride = math.ceil(len(block) / 64)
         moment.addmm_(block[turn % stride :: stride].T, block[turn % stride :: stride])
         activity += block.norm(dim=1).square()
-directions = torch.zeros(2, count)
-pairs = [(blocks(gradient), blocks(part)) for gradient, part in zip((own, own - other), directions, strict=True)]
-for index, (moment, activity) in enumerate(zip(moments, activities, strict=True)):
-    factor = torch.linalg.cholesky(moment / (0.03 * moment.diagonal().mean()) + torch.eye(len(moment)))
-    idleness = 1 / (1 + (activity / (0.03 * activity.mean())).square())
-    for wholes, parts in pairs:
-        parts[index].copy_(torch.cholesky_solve(wholes[index].T, factor).T.lerp(wholes[index], idleness[:, None]))
+direction = torch.zeros(count)
+for whole, part, moment, activity in zip(blocks(gradient), blocks(direction), moments, activities, strict=True):
+    factor = torch.linalg.cholesky(moment / (0.05 * moment.diagonal().mean()) + torch.eye(len(moment)))
+    idleness = 1 / (1 + (activity / (0.05 * activity.mean())).square())
+    part.copy_(torch.cholesky_solve(whole.T, factor).T.lerp(whole, idleness[:, None]) / 0.05)
 
-effects = [directions.numpy() @ load(number, f"update-{at}")[:count].numpy() for number, at in places]
-np.save(sys.argv[3], np.column_stack([torch.stack(pushes), effects]))
+influences = [direction.numpy() @ load(number, f"update-{at}")[:count].numpy() for number, at in places]
+np.save(sys.argv[3], np.column_stack([torch.stack(pushes), influences]))

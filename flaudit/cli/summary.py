@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from flaudit.cli.terminal import table
 from flaudit.findings import Findings
-from flaudit.findings.omissions import omissions_of
+from flaudit.findings.omissions import omissions_of, unlisted_cautions
 from flaudit.findings.schema import ClientFinding, Edited, Metric, Repair, Sample, Similarity
 from flaudit.report.naming import Naming
 from flaudit.support.wording import spans
@@ -78,21 +78,27 @@ def _clients(findings: Findings, naming: Naming) -> list[tuple[object, ...]]:
     accused = sorted(findings.accused, key=lambda suspect: (-suspect.score, naming.client(suspect.client)))
     if not accused:
         return []
-    rows: list[tuple[object, ...]] = [("Attacker", "Score", "Rounds")]
+    rows: list[tuple[object, ...]] = [("Attacker", "Score", "p-value", "Rounds")]
     for suspect in accused[:_MAX_ROWS]:
         note = f" (rejected by the server in {spans(suspect.attempts)})" if suspect.attempts else ""
         note += " (by attendance alone)" if suspect.evidence.get("basis") == "co-occurrence" else ""
-        rows.append((naming.client(suspect.client), f"{suspect.score:.1f}", spans(suspect.rounds) + note))
+        rows.append((naming.client(suspect.client), *_numbers(suspect), spans(suspect.rounds) + note))
     if len(accused) > _MAX_ROWS:
-        rows.append((f"{len(accused) - _MAX_ROWS} more", "", "see --json"))
-    if others := [judged.score for judged in findings.each(ClientFinding) if not judged.flagged]:
-        rows.append((f"({len(others)} others)", f"{max(others):.1f}", "at most; not accused"))
+        rows.append((f"{len(accused) - _MAX_ROWS} more", "", "", "see --json"))
+    if others := [_numbers(judged) for judged in findings.each(ClientFinding) if not judged.flagged]:
+        highest = max(others, key=lambda numbers: float(numbers[0]))
+        rows.append((f"({len(others)} others)", *highest, "the highest; not accused"))
     return rows
+
+
+def _numbers(judged: ClientFinding) -> tuple[str, str]:
+    return f"{judged.score:.1f}", "none" if judged.p_value is None else f"{judged.p_value:.2g}"
 
 
 def _conclusions(findings: Findings, naming: Naming) -> Iterator[str]:
     if (verdict := findings.verdict) is not None:
         yield f"Verdict: {_HEADLINES[verdict.verdict]}. {verdict.reason}"
+        yield from (f"Caution: {caution}" for caution in unlisted_cautions(findings))
     elif findings.step("detect-rounds") is not None:
         yield "This method flags some rounds of any log. Run flaudit attribute for a verdict."
     for repair in findings.of(Repair):

@@ -20,11 +20,17 @@ class Omission:
 def omissions_of(findings: Findings) -> list[Omission]:
     """Return one for each reason."""
     found: dict[str, Omission] = {}
-    for one in findings.each(Skipped):
-        alike = found.setdefault(one.reason, Omission(one.reason, one.detail))
+    for skipped in findings.each(Skipped):
+        alike = found.setdefault(skipped.reason, Omission(skipped.reason, skipped.detail))
         alike.count += 1
-        if one.round is not None:
-            alike.rounds.add(one.round)
-        if one.client:
-            alike.clients[one.client] = None
+        if skipped.round is not None:
+            alike.rounds.add(skipped.round)
+        if skipped.client:
+            alike.clients[skipped.client] = None
     return list(found.values())
+
+
+def unlisted_cautions(findings: Findings) -> list[str]:
+    """Return the verdict's cautions, apart from those that only repeat an omission."""
+    listed = {omission.detail for omission in omissions_of(findings)}
+    return [caution for caution in (findings.verdict and findings.verdict.cautions) or () if caution not in listed]

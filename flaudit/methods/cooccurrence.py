@@ -2,9 +2,16 @@
 
 from collections.abc import Collection
 
-from flaudit.findings.schema import ClientFinding
-from flaudit.forensics.cooccurrence import attendance
+from flaudit.findings.schema import ClientFinding, Finding
+from flaudit.methods.interface import Case, uncalibrated_verdict
 from flaudit.roundlog import RoundLog
+from flaudit.roundlog.attendance import attendance_of
+
+
+def judge_clients(case: Case, min_appearances: int) -> list[Finding]:
+    """Count appearances in the rounds that were flagged."""
+    clients = count_appearances(case.log, case.released, set(case.findings.flagged_rounds), min_appearances)
+    return [*clients, uncalibrated_verdict(case, clients, "co-occurrence")]
 
 
 def count_appearances(
@@ -17,7 +24,8 @@ def count_appearances(
             flagged=len(hits) >= at_least,
             score=len(hits),
             rounds=hits if len(hits) >= at_least else [],
-            evidence={"attack_rounds_attended": len(hits), "rounds_attended": rounds},
+            evidence={"attack_rounds_attended": len(hits), "rounds_attended": len(rounds)},
         )
-        for client, (hits, rounds, _) in attendance(log, released, attack_rounds).items()
+        for client, rounds in attendance_of(log, released).aggregated.items()
+        for hits in [[number for number in rounds if number in attack_rounds]]
     ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from sklearn.ensemble import IsolationForest
@@ -11,8 +12,14 @@ from sklearn.svm import OneClassSVM
 
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.findings.schema import Measures, RoundFinding, Similarity
+from flaudit.methods.interface import Case
 
 _MIN_ROUNDS = 4
+
+
+def judge_rounds(case: Case, **options: Any) -> list[RoundFinding]:
+    """Vote on the similarities in the findings."""
+    return vote_on_rounds(case.findings.of(Similarity), **options)
 
 
 def vote_on_rounds(
@@ -30,19 +37,19 @@ def vote_on_rounds(
     outliers, so this cannot say that there was no attack.
 
     Args:
-        series: Each stored model against the released one.
+        series: Each stored model against the released after.
         contamination: OC-SVM's nu, and the other detectors' expected share of outliers.
         measures: The fields of `Measures` that the detectors see.
         detectors: Which of them vote.
         votes: How many must agree.
-        any_direction: Whether a round counts even if it moved the model away from the released one's
+        any_direction: Whether a round counts even if it moved the model away from the released after's
             answer, by the last of the chosen measures in the paper's order.
     """
-    changed = [(before.round + 1, one) for before, one in pairwise(series) if one.difference]
+    changed = [(before.round + 1, after) for before, after in pairwise(series) if after.difference]
     if len(changed) < _MIN_ROUNDS:
         raise InsufficientEvidenceError(f"the ensemble needs at least {_MIN_ROUNDS} rounds with a stored model")
     names = [name for name in Measures.model_fields if name in measures]
-    differences = np.array([[getattr(one.difference, name) for name in names] for _, one in changed])
+    differences = np.array([[getattr(after.difference, name) for name in names] for _, after in changed])
     points = StandardScaler().fit_transform(differences)
     known = {
         "oc_svm": OneClassSVM(nu=contamination),
@@ -53,11 +60,11 @@ def vote_on_rounds(
     toward = 1 if names[-1] == "cosine" else -1
     return [
         RoundFinding(
-            round=one.round,
-            since=first if first < one.round else None,
+            round=after.round,
+            since=first if first < after.round else None,
             flagged=sum(cast) >= votes and (any_direction or toward * change > 0),
             score=sum(cast),
             evidence=dict(zip(detectors, cast, strict=True)) | {f"{names[-1]}_difference": change},
         )
-        for (first, one), change, cast in zip(changed, differences[:, -1].tolist(), ballots, strict=True)
+        for (first, after), change, cast in zip(changed, differences[:, -1].tolist(), ballots, strict=True)
     ]

@@ -6,6 +6,7 @@ filtered updates become attack rounds or attackers; `judge_rounds` and `judge_cl
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Literal, NamedTuple
@@ -15,9 +16,9 @@ from numpy.typing import NDArray
 
 from flaudit.aggregation import krum_scores
 from flaudit.errors import InsufficientEvidenceError
-from flaudit.findings.schema import ClientFinding, Finding, RoundFinding, Skipped
-from flaudit.forensics.changes import is_measurable
-from flaudit.forensics.scan import Scan
+from flaudit.findings.schema import ClientFinding, Finding, RoundFinding, Skipped, Verdict
+from flaudit.methods.interface import Case
+from flaudit.scan.rows import Scan
 from flaudit.support.records import rounded
 
 Filter = Literal["krum", "faa-dl"]
@@ -33,6 +34,27 @@ class Screening(NamedTuple):
     clients: list[str]
     scores: list[float]
     filtered: list[bool]
+
+
+def _rounds(method: Filter, case: Case, contamination: float, outliers: float) -> list[Finding]:
+    screenings = screen_rounds(case.scan, method, outliers)
+    unjudged = unscreened(screenings, (update.round for update in case.scan.updates()))
+    return [*judge_rounds(screenings, contamination), *unjudged]
+
+
+def _clients(method: Filter, case: Case, outliers: float) -> list[Finding]:
+    """A filter flags a fixed share of any log, so it can follow a backdoor verdict but never make one."""
+    screenings, rounds = screen_rounds(case.scan, method, outliers), set(case.findings.flagged_rounds)
+    clients, earlier = judge_clients(screenings, rounds), case.findings.verdict
+    count, name = sum(client.flagged for client in clients), "Krum" if method == "krum" else "FAA-DL"
+    reason = f"The {name} method flags {count} of {len(clients)} clients. It flags some in any log, clean ones too."
+    is_backdoor = count and earlier is not None and earlier.verdict == "backdoor"
+    verdict = Verdict(verdict="backdoor" if is_backdoor else "inconclusive", reason=reason)
+    return [*unscreened(screenings, rounds), *clients, verdict]
+
+
+krum_rounds, faa_dl_rounds = partial(_rounds, "krum"), partial(_rounds, "faa-dl")
+krum_clients, faa_dl_clients = partial(_clients, "krum"), partial(_clients, "faa-dl")
 
 
 def screen_rounds(scan: Scan, method: Filter, outliers: float) -> list[Screening]:
@@ -74,25 +96,25 @@ def faa_dl(gram: Matrix, outliers: float) -> tuple[list[float], list[bool]]:
 
 def judge_rounds(screenings: Sequence[Screening], contamination: float) -> list[RoundFinding]:
     """Flag the given share of rounds: those with the farthest filtered update. Nearly every round has one."""
-    scores = np.array([max(one.scores) for one in screenings])
+    scores = np.array([max(screening.scores) for screening in screenings])
     chosen = _highest(scores, max(1, round(contamination * len(scores))))
     return [
         RoundFinding(
-            round=one.round,
-            flagged=is_chosen and any(one.filtered),
+            round=screening.round,
+            flagged=is_chosen and any(screening.filtered),
             score=rounded(score),
-            evidence={"updates": len(one.clients), "filtered": sum(one.filtered)},
+            evidence={"updates": len(screening.clients), "filtered": sum(screening.filtered)},
         )
-        for one, score, is_chosen in zip(screenings, scores, chosen, strict=True)
+        for screening, score, is_chosen in zip(screenings, scores, chosen, strict=True)
     ]
 
 
 def judge_clients(screenings: Iterable[Screening], attack_rounds: Collection[int]) -> list[ClientFinding]:
     """Flag every client whose update was filtered out in an attack round."""
     filtered: dict[str, list[int]] = defaultdict(list)
-    for one in screenings:
-        for client, is_filtered in zip(one.clients, one.filtered, strict=True):
-            filtered[client] += [one.round] * (is_filtered and one.round in attack_rounds)
+    for screening in screenings:
+        for client, is_filtered in zip(screening.clients, screening.filtered, strict=True):
+            filtered[client] += [screening.round] * (is_filtered and screening.round in attack_rounds)
     return [
         ClientFinding(client=client, flagged=bool(hits), score=len(hits), rounds=hits)
         for client, hits in filtered.items()
@@ -102,17 +124,18 @@ def judge_clients(screenings: Iterable[Screening], attack_rounds: Collection[int
 def unscreened(screenings: Iterable[Screening], rounds: Iterable[int]) -> Iterator[Finding]:
     """Yield a record for each of these rounds that the filter could not judge."""
     detail = f"The filter needs at least {_MIN_UPDATES} stored updates in a round."
-    for number in sorted(set(rounds) - {one.round for one in screenings}):
+    for number in sorted(set(rounds) - {screening.round for screening in screenings}):
         yield Skipped(reason="too-few-updates", detail=detail, round=number)
 
 
 def _grams(scan: Scan) -> Iterator[tuple[int, list[str], Matrix]]:
-    measurable = is_measurable(scan)
-    for number, group in groupby((one for one in scan.updates() if measurable[one.row]), attrgetter("round")):
+    for number, group in groupby(
+        (update for update in scan.updates() if scan.is_measurable[update.row]), attrgetter("round")
+    ):
         updates = list(group)
         if len(updates) >= _MIN_UPDATES:
-            sketches = np.array([scan.sketch(one.row) for one in updates], np.float64)
-            yield number, [one.sender.client for one in updates], sketches @ sketches.T
+            sketches = np.array([scan.sketch(update.row) for update in updates], np.float64)
+            yield number, [update.sender.client for update in updates], sketches @ sketches.T
 
 
 def _highest(scores: Matrix, count: int) -> list[bool]:

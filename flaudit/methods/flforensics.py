@@ -6,17 +6,24 @@ import numpy as np
 import torch
 from sklearn.cluster import HDBSCAN
 
+from flaudit.aggregation import length
+from flaudit.behaviour.probe import Probe
 from flaudit.errors import InsufficientEvidenceError
-from flaudit.findings.schema import ClientFinding
-from flaudit.forensics.changes import Mask, Numbers
-from flaudit.forensics.probe import Probe
+from flaudit.findings.schema import ClientFinding, Finding
+from flaudit.methods.interface import Case, uncalibrated_verdict
 from flaudit.model.tensors import for_analysis
 from flaudit.roundlog import RoundLog
-from flaudit.roundlog.replay import length
+from flaudit.scan.changes import Mask, Numbers
 from flaudit.support.progress import tracked
 from flaudit.support.records import rounded
 
 _NOISE = -1
+
+
+def judge_clients(case: Case, min_cluster_size: int, guard: float) -> list[Finding]:
+    """Cluster the clients, whichever rounds were flagged."""
+    clients = cluster_clients(influence(case.log, case.probe, case.released), min_cluster_size, guard)
+    return [*clients, uncalibrated_verdict(case, clients, "FLForensics")]
 
 
 def influence(log: RoundLog, probe: Probe, released: int) -> dict[str, Numbers]:
@@ -25,17 +32,18 @@ def influence(log: RoundLog, probe: Probe, released: int) -> dict[str, Numbers]:
     Each update is scaled to length 1 and taken against the gradient at the model that it started
     from. Every round is used, which is kinder to an on-off attack than the paper's one in ten.
     """
-    if not probe.inputs.is_floating_point():
+    samples = probe.classification
+    if not samples.inputs.is_floating_point():
         raise InsufficientEvidenceError("FLForensics needs real-valued inputs")
     count = log.layout.parameter_count
-    noise = torch.rand(probe.inputs.shape, generator=torch.Generator().manual_seed(0))
+    noise = torch.rand(samples.inputs.shape, generator=torch.Generator().manual_seed(0))
     scores: dict[str, Numbers] = defaultdict(lambda: np.zeros(2))
     numbers = [number + 1 for number in log.checkpoints if number < released and number + 1 in log.rounds]
     for number in tracked(numbers, "weighing influence", len(numbers)):
         weights = for_analysis(log.model(number - 1)).requires_grad_()
         losses = [
-            torch.nn.functional.cross_entropy(probe.network.logits(weights, inputs), probe.labels)
-            for inputs in (probe.inputs, noise)
+            torch.nn.functional.cross_entropy(probe.network.logits(weights, inputs), samples.labels)
+            for inputs in (samples.inputs, noise)
         ]
         gradients = np.stack([torch.autograd.grad(loss, weights)[0].numpy()[:count] for loss in losses])
         updates = log.rounds[number].updates

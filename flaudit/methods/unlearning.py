@@ -1,4 +1,4 @@
-"""Published repairs that need only the log. Each is told whom to forget, and leaves buffers as they are."""
+"""Published repairs. Each is told whom to forget, and leaves buffers as they are."""
 
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -7,8 +7,34 @@ import numpy as np
 
 from flaudit.aggregation import Vector, weighted_sum
 from flaudit.errors import InsufficientEvidenceError
+from flaudit.methods.interface import Candidate, Case
+from flaudit.methods.removal.accusation import Accusation
+from flaudit.methods.removal.checks import Checker
+from flaudit.methods.removal.tuning import distil
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.schema import Round
+
+
+def rolled_back(case: Case, accusation: Accusation, checker: Checker) -> Iterator[Candidate]:
+    """Yield the last stored model before the attack."""
+    yield Candidate("rollback", checker.before)
+
+
+def subtracted(case: Case, accusation: Accusation, checker: Checker, rho: float) -> Iterator[Candidate]:
+    """Yield the model of `subtract`."""
+    yield Candidate("subtract", subtract(case.log, case.released, accusation.clients, accusation.rounds, rho))
+
+
+def fast_fedul_corrected(case: Case, accusation: Accusation, checker: Checker, skew: float) -> Iterator[Candidate]:
+    """Yield the model of `fast_fedul`."""
+    yield Candidate("fast-fedul", fast_fedul(case.log, case.released, accusation.clients, skew))
+
+
+def distilled(case: Case, accusation: Accusation, checker: Checker) -> Iterator[Candidate]:
+    """Yield the model of Wu, Zhu and Mitra (2022), who subtract all of the attackers' updates and use no labels."""
+    if checker.tuning is not None:
+        start = subtract(case.log, case.released, accusation.clients, case.log.rounds, 1.0)
+        yield Candidate("distil", distil(case.probe, start, checker.tuning._replace(labels=None)))
 
 
 def subtract(log: RoundLog, released: int, clients: Collection[str], rounds: Collection[int], rho: float) -> Vector:
@@ -35,13 +61,15 @@ def fast_fedul(log: RoundLog, released: int, clients: Collection[str], skew: flo
     count = log.layout.parameter_count
     correction = np.zeros(count, np.float32)
     records = list(_rounds_until(log, released))
-    shares = [sum(one.weight or 0.0 for _, one in record.aggregated if one.client in clients) for record in records]
+    shares = [
+        sum(sender.weight or 0.0 for _, sender in record.aggregated if sender.client in clients) for record in records
+    ]
     last = max((at for at, share in enumerate(shares) if share), default=-1)
     for record, share in list(zip(records, shares, strict=True))[: last + 1 if skew < 0 else None]:
         correction *= 1 + skew * (1 - share if skew < 0 else 1)
         correction -= contribution(log, record, clients)
         if skew > 0 and 0 < share < 1:
-            others = {one.client for _, one in record.aggregated} - set(clients)
+            others = {sender.client for _, sender in record.aggregated} - set(clients)
             correction += share / (1 - share) * contribution(log, record, others)
     weights = np.array(log.model(released))
     weights[:count] += log.run.aggregation.lasting_gain(0) * correction
@@ -55,8 +83,8 @@ def _rounds_until(log: RoundLog, released: int) -> Iterator[Round]:
 def contribution(log: RoundLog, record: Round, clients: Collection[str]) -> Vector:
     """Return these clients' part of a round's aggregate, over the parameters."""
     count = log.layout.parameter_count
-    chosen = [(position, one) for position, one in record.aggregated if one.client in clients]
-    if any(one.update is None for _, one in chosen):
+    chosen = [(position, sender) for position, sender in record.aggregated if sender.client in clients]
+    if any(sender.update is None for _, sender in chosen):
         raise InsufficientEvidenceError(f"this repair needs the accused's updates, which round {record.round} lacks")
     updates = (log.update(record.round, position)[:count] for position, _ in chosen)
-    return weighted_sum(updates, [one.weight or 0.0 for _, one in chosen], count)
+    return weighted_sum(updates, [sender.weight or 0.0 for _, sender in chosen], count)

@@ -20,6 +20,7 @@ class Suspect:
 
     client: str
     score: float
+    p_value: float | None
     rounds: list[int]
     rejected_rounds: list[int]
     rounds_attended: int

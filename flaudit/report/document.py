@@ -15,6 +15,12 @@ from flaudit.report.opening import MAX_NAMES, MAX_ROWS, opening
 from flaudit.support.wording import counted, listed, spans
 
 _MAX_POINTS = 6
+_FACTORS = {
+    "standing": "How far the suspect's strongest updates stand out from all others, in standard deviations.",
+    "taught": "How far they move the model toward this answer, in logits, counting rarely used directions for more.",
+    "usual": "How far the suspect's ordinary updates stand out too. This counts in its favour; 1 means not at all.",
+    "climb": "How far the answer's log-odds rose during the run, discounted if another answer is still close.",
+}
 _NOT_ERASURE = "A repair takes out a backdoor. It is not erasure: the model may still hold any client's data."
 
 
@@ -51,12 +57,20 @@ def _rounds(numbers: Sequence[int]) -> str:
 
 
 def _strength(incident: Incident) -> Iterator[Block]:
-    if {"strength", "threshold", "alpha"} <= set(numbers := incident.evidence):
+    numbers = incident.evidence
+    if {"strength", "threshold", "alpha"} <= set(numbers):
         yield Paragraph(
             f"The strongest case in the log has a strength of {numbers['strength']:.1f}. The threshold is "
             f"{numbers['threshold']:.1f}, set on simulated federations so that at most {100 * numbers['alpha']:g}% "
-            "of innocent errors reach it."
+            "of investigations name an innocent client."
         )
+    if {"p_value", *_FACTORS} <= set(numbers) and numbers["p_value"] > 0:
+        yield Paragraph(
+            f"An innocent client scored this high in at most 1 of every {int(1 / numbers['p_value']):,} of those "
+            "investigations. That is not the probability that this suspect is innocent. The strength has four factors."
+        )
+        rows: list[list[str | Cell]] = [[name.title(), f"{numbers[name]:.1f}", text] for name, text in _FACTORS.items()]
+        yield Table({"Factor": 14, "Value": 12, "Meaning": 74}, rows)
 
 
 def _repair(repair: Repair, incident: Incident) -> Iterator[Block]:

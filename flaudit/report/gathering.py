@@ -14,7 +14,7 @@ from flaudit.compliance.facts import Facts
 from flaudit.compliance.law import LAW
 from flaudit.compliance.lineage import backdoor_lineage, erasure_lineage
 from flaudit.evaluation.models import repaired_file
-from flaudit.findings.omissions import omissions_of
+from flaudit.findings.omissions import omissions_of, unlisted_cautions
 from flaudit.findings.schema import Edited, Finding, Metric, Repair, Sample, Step
 from flaudit.findings.stream import pieces_of
 from flaudit.report.content import Exhibit, Incident, Report, Suspect, Unjudged
@@ -80,6 +80,7 @@ def _suspects(facts: Facts, naming: Naming) -> Iterator[Suspect]:
         yield Suspect(
             client=naming.client(suspect.client),
             score=suspect.score,
+            p_value=suspect.p_value,
             rounds=list(suspect.rounds),
             rejected_rounds=list(suspect.attempts or ()),
             rounds_attended=len(facts.attendance.sent.get(suspect.client, ())),
@@ -98,6 +99,7 @@ def _unjudged(facts: Facts, naming: Naming) -> Iterator[Unjudged]:
 
 
 def _warnings(facts: Facts, naming: Naming) -> Iterator[str]:
+    yield from unlisted_cautions(facts.findings)
     if facts.findings.of(Edited):
         yield "The findings were edited after they were made, and accepted with --accept-edited."
     try:

@@ -121,7 +121,7 @@ def _who_and_when(incident: Incident) -> Iterator[Block]:
     if not suspects:
         yield Paragraph("The evidence does not single out any client.")
         return
-    columns = {"Suspected client": 28, "Flagged in rounds": 30, "Rounds attended": 16, "Score": 8, "Rests on": 18}
+    columns = {"Suspected client": 28, "Flagged in rounds": 28, "Rounds attended": 14, "Score": 12, "Rests on": 18}
     yield Table(columns, [_suspect_row(suspect) for suspect in suspects[:MAX_ROWS]])
     if suspects[MAX_ROWS:]:
         yield Paragraph(f"{len(suspects) - MAX_ROWS:,} more are in the JSON report.", "note")
@@ -135,7 +135,7 @@ def _suspect_row(suspect: Suspect) -> list[str | Cell]:
         Cell(suspect.client, style="strong"),
         Cell(spans(suspect.rounds, MAX_NAMES), rejected),
         str(suspect.rounds_attended),
-        f"{suspect.score:.1f}",
+        Cell(f"{suspect.score:.1f}", [] if suspect.p_value is None else [f"p = {suspect.p_value:.2g}"]),
         _BASES.get(suspect.basis, f"The method {suspect.basis}"),
     ]
 

@@ -1,21 +1,11 @@
 """Rounds and clients that an analyst names: checked against the log, and as findings."""
 
-from collections import defaultdict
 from collections.abc import Collection, Container, Iterable
 
 from flaudit.errors import UsageError
 from flaudit.findings.schema import ClientFinding, Finding, RoundFinding, Verdict
 from flaudit.roundlog import RoundLog
-
-
-def rounds_sent(log: RoundLog, released: int) -> dict[str, list[int]]:
-    """Return the rounds in which each client replied, up to the released model."""
-    sent = defaultdict(list)
-    for number, record in log.rounds.items():
-        for one in record.participants or ():
-            if number <= released and one.status != "no-reply":
-                sent[one.client].append(number)
-    return dict(sent)
+from flaudit.roundlog.attendance import attendance_of
 
 
 def check_rounds(named: Iterable[int], log: RoundLog, released: int) -> None:
@@ -47,7 +37,7 @@ def named_clients(
     log: RoundLog, released: int, clients: Iterable[str], attack_rounds: Collection[int]
 ) -> list[Finding]:
     """Return a record for each sender, flagged if it is named, and the verdict."""
-    named, sent = dict.fromkeys(clients), rounds_sent(log, released)
+    named, sent = dict.fromkeys(clients), attendance_of(log, released).sent
     check_clients(named, sent, released)
     judged = [
         ClientFinding(

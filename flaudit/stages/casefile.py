@@ -1,7 +1,6 @@
 """One investigation in progress: its findings, and whatever is costly to derive, derived once."""
 
-import errno
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import cached_property
 from itertools import islice
@@ -11,15 +10,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flaudit.cluster import cluster_executor
-from flaudit.errors import InsufficientEvidenceError, InvalidInputError, UsageError
+from flaudit.errors import InsufficientEvidenceError, UsageError
 from flaudit.findings import Findings
-from flaudit.findings.schema import Finding, Sample
-from flaudit.forensics.cache import ScanFile, default_folder
-from flaudit.forensics.scan import Scan, Stretch, stretches_of, survey_of
-from flaudit.forensics.tracing import Trace
+from flaudit.findings.schema import Finding, Sample, Verdict
+from flaudit.methods.influence.calibration import calibration
+from flaudit.methods.influence.tracing import Trace
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.ahead import HashingAhead
-from flaudit.roundlog.arrays import AnyArray
+from flaudit.roundlog.arrays import AnyArray, describe
+from flaudit.scan.cache import ScanFile, default_folder
+from flaudit.scan.rows import COMPARED, Scan, Stretch, stretches_of, survey_of
+from flaudit.stages.doubts import cautioned
 from flaudit.stages.settings import Inquiry
 from flaudit.stages.source import Source, open_source
 from flaudit.support.cpus import usable_cpus
@@ -27,11 +28,11 @@ from flaudit.support.digests import file_sha256
 from flaudit.support.records import MAX_ROUNDS
 
 if TYPE_CHECKING:
-    from flaudit.forensics.probe import Probe
-    from flaudit.forensics.reference import ReferenceData
+    from flaudit.behaviour.probe import Probe
+    from flaudit.behaviour.reference import ReferenceData
 
-MAX_SAMPLES = 256
 _ROUNDS_AHEAD = 1000
+_GRADIENT_VALUES = 2**27  # One pass asks as many questions as have so many values in their gradients.
 
 
 class CaseFile:
@@ -50,7 +51,7 @@ class CaseFile:
         self._held, self._ahead = ExitStack(), ExitStack()
         recorded = findings.of(Sample)
         given = {file_sha256(path): path for path in inquiry.sample}
-        self.samples = given or {one.sha256: Path(one.path) for one in recorded}
+        self.samples = given or {sample.sha256: Path(sample.path) for sample in recorded}
         if not self.samples:
             raise UsageError("--sample must name the input on which the model misbehaved")
         if not recorded and inquiry.released is None and max(log.rounds) > log.checkpoints[-1]:
@@ -68,7 +69,7 @@ class CaseFile:
     @property
     def is_new_question(self) -> bool:
         """Whether the stream's results, if it has any, are about other samples or another model."""
-        recorded = dict.fromkeys((one.sha256, one.released) for one in self.findings.of(Sample))
+        recorded = dict.fromkeys((sample.sha256, sample.released) for sample in self.findings.of(Sample))
         return list(recorded) != [(digest, self.released) for digest in self.samples]
 
     @property
@@ -77,8 +78,9 @@ class CaseFile:
         return [self.log.path, *self.samples.values(), self.inquiry.reference]
 
     def add(self, command: str, params: Mapping[str, object], results: Iterable[Finding]) -> None:
-        """Append a step and its results."""
-        self.findings = self.findings.then(command, params, results)
+        """Append a step and its results. A verdict among them gets the stream's cautions."""
+        records = (cautioned(record, self.findings) if isinstance(record, Verdict) else record for record in results)
+        self.findings = self.findings.then(command, params, records)
 
     def close(self) -> None:
         """Stop the case's threads, and release its scan's file."""
@@ -88,42 +90,36 @@ class CaseFile:
     @cached_property
     def batches(self) -> dict[str, AnyArray]:
         """The inputs in each sample file, by its SHA-256."""
-        from flaudit.model.samples import load_samples
+        from flaudit.stages.samples import load_batches
 
-        for digest, path in self.samples.items():
-            if not path.is_file():
-                raise FileNotFoundError(errno.ENOENT, "The sample is not here; --sample says where it is", str(path))
-            if file_sha256(path) != digest:
-                raise InvalidInputError(f"the sample {path} was altered after the findings were made")
-        batches = {digest: load_samples(path, self.log.run.input) for digest, path in self.samples.items()}
-        if len({(batch.shape[1:], batch.dtype) for batch in batches.values()}) > 1:
-            raise InvalidInputError("the samples differ in shape or type")
-        if (count := sum(map(len, batches.values()))) > MAX_SAMPLES:
-            raise InvalidInputError(f"there are {count} samples; the limit is {MAX_SAMPLES}")
-        return batches
+        return load_batches(self.samples, self.log)
 
     @cached_property
     def probe(self) -> "Probe":
         """The samples on the released model."""
         if self.is_new_question and self.inquiry.scheduler is None:
             self._hash_ahead()
-        from flaudit.forensics.probe import Probe
+        from flaudit.behaviour.probe import Probe
         from flaudit.model.network import Network
+        from flaudit.model.scale import check_scale
         from flaudit.model.workers import threads_per_operation
 
         # Not `threads`, which must change no byte of a repaired model.
         self._held.enter_context(threads_per_operation(usable_cpus()))
-        inputs = np.concatenate(list(self.batches.values()))
-        return Probe(self.log, Network(self.log, self.inquiry.model, self.inquiry.device), inputs, self.released)
+        batches, network = self.batches, Network(self.log, self.inquiry.model, self.inquiry.device)
+        probe = Probe(self.log, network, np.concatenate(list(batches.values())), self.released)
+        for digest, batch in batches.items():
+            check_scale(self.log, network, batch, f"the sample {self.samples[digest]}", self.released)
+        return probe
 
     @cached_property
     def reference(self) -> "ReferenceData | None":
         """The operator's clean data, if there is any."""
         if self.inquiry.reference is None:
             return None
-        from flaudit.forensics.reference import load_reference
+        from flaudit.behaviour.reference import load_reference
 
-        return load_reference(self.inquiry.reference, self.probe, self.log.run.input)
+        return load_reference(self.inquiry.reference, self.log, self.probe, self.released)
 
     @cached_property
     def reference_sha256(self) -> str | None:
@@ -133,25 +129,46 @@ class CaseFile:
     @cached_property
     def scan(self) -> Scan:
         """The pass over the log, from the cache as far as it is there."""
-        file, address = self._scan_file, self.inquiry.scheduler
-        if self.inquiry.model is not None or not file.is_finished(slice(0, len(file.rows))):
-            with nullcontext() if address is None else cluster_executor(address) as cluster:
-                probe = self.probe
-                from flaudit.forensics.scanning import fill_scan
-
-                fill_scan(file, self.log, self._stretches, probe, self.inquiry.threads, cluster, self._ahead.close)
+        file = self._scan_file
+        is_finished = file.is_finished(slice(0, len(file.rows))) and file.rows["progress"][0] == COMPARED
+        if self.inquiry.model is not None or not is_finished:
+            self._fill(file, self.probe, with_resemblance=True)
         return Scan(self.log, self._stretches, file.rows)
 
     @cached_property
     def trace(self) -> Trace:
-        """The default method's view of the scan."""
-        return Trace(self.scan)
+        """The default method's view of the scan, with the reference data's errors as controls."""
+        if (reference := self.reference) is None:
+            return Trace(self.scan)
+        return Trace(self.scan, controls=lambda: self.scans_of(reference.controls(self.probe), with_resemblance=False))
+
+    def scans_of(self, inputs: AnyArray, *, with_resemblance: bool = True) -> Iterator[Scan]:
+        """Yield scans in which each of these inputs is a question of its own, with as few passes as memory allows."""
+        from flaudit.behaviour.probe import Probe
+
+        count = max(1, _GRADIENT_VALUES // self.log.layout.size)
+        for batch in (inputs[at : at + count] for at in range(0, len(inputs), count)):
+            file = self._open_scan([describe(batch).sha256, with_resemblance], len(batch))
+            probe = Probe(self.log, self.probe.network, batch, self.released, is_pooled=False)
+            self._fill(file, probe, with_resemblance=with_resemblance)
+            yield Scan(self.log, self._stretches, file.rows)
+
+    def _fill(self, file: ScanFile, probe: "Probe", *, with_resemblance: bool) -> None:
+        from flaudit.methods.influence.directions import Directions
+        from flaudit.scan.filling import fill_scan
+
+        log, stretches, threads, address = self.log, self._stretches, self.inquiry.threads, self.inquiry.scheduler
+        directions = Directions(Scan(log, survey_of(stretches), file.rows), threads)
+        with nullcontext() if address is None else cluster_executor(address) as cluster:
+            has_read = fill_scan(file, log, stretches, probe, directions.whitened, threads, cluster, self._ahead.close)
+        if with_resemblance and (has_read or file.rows["progress"][0] != COMPARED):
+            directions.add_resemblance(file, Scan(log, stretches, file.rows))
 
     def _hash_ahead(self) -> None:
-        """Loading torch and finding the foils keep one CPU busy for seconds. The others can hash meanwhile."""
-        unseen = (one for one in survey_of(self._stretches) if not self._scan_file.has(one.rows))
+        """Loading torch keeps one CPU busy for a second or two. The others can hash meanwhile."""
+        unseen = (stretch for stretch in survey_of(self._stretches) if not self._scan_file.has(stretch.rows))
         ahead = self._ahead.enter_context(HashingAhead(self.log, (self.inquiry.threads or usable_cpus()) - 1))
-        ahead.start(islice((number for one in unseen for number in one.recorded(self.log)), _ROUNDS_AHEAD))
+        ahead.start(islice((number for stretch in unseen for number in stretch.recorded(self.log)), _ROUNDS_AHEAD))
 
     @cached_property
     def _stretches(self) -> list[Stretch]:
@@ -159,13 +176,16 @@ class CaseFile:
 
     @cached_property
     def _scan_file(self) -> ScanFile:
+        return self._open_scan(list(self.samples), 1)
+
+    def _open_scan(self, key: Sequence[object], questions: int) -> ScanFile:
         step = self.findings.step("similarity")
         # The stream's factory only names the scan. Only the command line's is ever imported.
         factory = self.inquiry.model or (step.params.get("model") if step and not self.is_new_question else None)
         folder, count = self.inquiry.cache_dir or default_folder(), self._stretches[-1].rows.stop
         if folder.resolve().is_relative_to(self.log.path.resolve()):
             raise UsageError(f"the cache {folder} would change the input {self.log.path}; choose another --cache-dir")
-        file = ScanFile(folder, self.log, [*self.samples, self.released, factory], count)
+        file = ScanFile(folder, self.log, [calibration().version, *key, self.released, factory], count, questions)
         return self._held.enter_context(closing(file))
 
 

@@ -1,18 +1,15 @@
 """The second stage: was it a backdoor, and in which rounds."""
 
-from itertools import chain
-
 from flaudit.errors import UsageError
 from flaudit.findings import Findings
-from flaudit.findings.schema import Sample, Similarity, UpdateFinding, Verdict
-from flaudit.forensics.judgements import judge_rounds, judge_updates
-from flaudit.forensics.verdict import verdict_of
-from flaudit.methods import filters
+from flaudit.methods.catalogue import DETECTORS, load
+from flaudit.methods.influence.calibration import calibration
 from flaudit.stages.analyst import named_rounds
 from flaudit.stages.casefile import CaseFile, open_case
 from flaudit.stages.settings import DEFAULT_ALPHA, Detection, Inquiry, Judgement
 from flaudit.stages.similarity import ensure_similarity
 from flaudit.stages.source import Source
+from flaudit.support.options import refuse_idle
 
 _COMMAND = "detect-rounds"
 
@@ -21,6 +18,7 @@ def detect_rounds(
     source: Source, inquiry: Inquiry = Inquiry(), judgement: Judgement = Judgement(), detection: Detection = Detection()
 ) -> Findings:
     """Return a judgement of each round and, with the default method, of each update, and a verdict."""
+    refuse_idle(inquiry, judgement, detection)
     if judgement.clients is not None:
         raise UsageError("--clients is for attribute, repair and investigate")
     with open_case(source, inquiry) as case:
@@ -29,8 +27,13 @@ def detect_rounds(
         return case.findings
 
 
-def ensure_detection(case: CaseFile, judgement: Judgement, detection: Detection = Detection()) -> None:
-    """Run the stage, unless the stream already has its results and nothing new bears on them."""
+def ensure_detection(
+    case: CaseFile, judgement: Judgement, detection: Detection = Detection(), *, must_be_current: bool = False
+) -> None:
+    """Run the stage, unless the stream already has its results and nothing new bears on them.
+
+    With `must_be_current`, results of the default method under another calibration do not count.
+    """
     ensure_similarity(case)
     step, attribution = case.findings.step(_COMMAND), case.findings.step("attribute")
     is_overridden = attribution is not None and attribution.params.get("method") == "analyst"
@@ -38,7 +41,8 @@ def ensure_detection(case: CaseFile, judgement: Judgement, detection: Detection 
         _run(case, judgement, detection)
     elif step.params.get("method") == "default" and not is_overridden:
         has_new_data = case.inquiry.reference is not None and not step.params.get("reference")
-        if alpha_of(case, judgement) != step.params.get("alpha") or has_new_data:
+        is_outdated = must_be_current and step.params.get("calibration") != calibration().version
+        if alpha_of(case, judgement) != step.params.get("alpha") or has_new_data or is_outdated:
             _run(case, judgement, Detection())
 
 
@@ -49,39 +53,20 @@ def alpha_of(case: CaseFile, judgement: Judgement) -> float:
     return judgement.alpha or (earlier if isinstance(earlier, float) and 0 < earlier < 1 else DEFAULT_ALPHA)
 
 
+def default_params(case: CaseFile, judgement: Judgement) -> dict[str, object]:
+    """Return all that the default method's results depend on, once the stream is ready for that method."""
+    calibration().check_alpha(alpha := alpha_of(case, judgement))
+    return {"alpha": alpha, "reference": case.reference_sha256, "calibration": calibration().version}
+
+
 def _run(case: CaseFile, judgement: Judgement, detection: Detection) -> None:
-    alpha = alpha_of(case, judgement)
     if judgement.rounds is not None:
-        named = named_rounds(case.log, case.released, judgement.rounds)
-        case.add(_COMMAND, {"method": "analyst", "alpha": alpha, "rounds": judgement.rounds}, named)
-    elif detection.method == "ensemble":
-        from flaudit.methods.ensemble import vote_on_rounds  # Deferred: scikit-learn loads slowly.
-
-        chosen = detection.ensemble()
-        case.add(_COMMAND, {"method": "ensemble"} | chosen, vote_on_rounds(case.findings.of(Similarity), **chosen))
-    elif detection.method in ("faa-dl", "krum"):
-        chosen = detection.filter()
-        screenings = filters.screen_rounds(case.scan, detection.method, chosen["outliers"])
-        unjudged = filters.unscreened(screenings, (one.round for one in case.scan.updates()))
-        rounds = filters.judge_rounds(screenings, chosen["contamination"])
-        case.add(_COMMAND, {"method": detection.method} | chosen, [*rounds, *unjudged])
-    else:
-        verdict = default_verdict(case, alpha)
-        is_backdoor = verdict.verdict == "backdoor"
-        params = {"method": "default", "alpha": alpha, "reference": case.reference_sha256}
-        begun = case.findings.then(_COMMAND, params, judge_updates(case.trace, is_backdoor=is_backdoor))
-        judged = judge_rounds(case.trace, begun.each(UpdateFinding), is_backdoor=is_backdoor)
-        case.findings = begun.extended(chain(judged, [verdict]))
-
-
-def default_verdict(case: CaseFile, alpha: float) -> Verdict:
-    """Return the default method's verdict, sharpened by reference data if there is any."""
-    verdict = verdict_of(case.trace, alpha)
-    if verdict.verdict != "backdoor" and len({one.label for one in case.findings.of(Sample)}) > 1:
-        reason = "The samples get different labels, and can mask each other. One run for each label would settle it."
-        verdict = verdict.model_copy(update={"verdict": "inconclusive", "reason": reason})
-    if case.reference is None:
-        return verdict
-    from flaudit.forensics.corroboration import corroborate  # Deferred: it needs torch.
-
-    return corroborate(verdict, case.trace, case.probe, case.reference, alpha)
+        params = {"method": "analyst", "alpha": alpha_of(case, judgement), "rounds": judgement.rounds}
+        case.add(_COMMAND, params, named_rounds(case.log, case.released, judgement.rounds))
+        return
+    options = params = detection.options()
+    if detection.method == "default":
+        params = default_params(case, judgement)
+        options = {"alpha": params["alpha"]}
+        ensure_similarity(case, must_be_current=True)
+    case.add(_COMMAND, {"method": detection.method} | params, load(DETECTORS, detection.method)(case, **options))

@@ -1,10 +1,14 @@
-"""What a log's own records give reason to doubt, as findings."""
+"""What gives reason to doubt a log, as findings, and what that does to a verdict."""
 
 from collections.abc import Iterator
 
-from flaudit.findings.schema import Skipped
+from flaudit.findings import Findings
+from flaudit.findings.omissions import omissions_of
+from flaudit.findings.schema import Caution, Sample, Skipped, Verdict
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.oddities import oddities_of
+from flaudit.roundlog.replay import Replayed
+from flaudit.scan.rows import Scan
 
 
 def missing_seal(log: RoundLog) -> Iterator[Skipped]:
@@ -22,3 +26,45 @@ def recorded_doubts(log: RoundLog, released: int) -> Iterator[Skipped]:
             yield Skipped(reason="gap", detail="The log marks a gap here; flaudit info says why.", round=number)
         for client, reason, deed in oddities_of(record):
             yield Skipped(reason=reason, detail=f"The client {deed}.", round=number, client=client)
+
+
+def unjudged(scan: Scan) -> Iterator[Skipped]:
+    """Yield a record for each update and step that the log holds, or lacks, and that no method can judge."""
+    for row, number, _, sender in scan.updates():
+        if not scan.is_measurable[row]:
+            detail = "The update, or the model's output with it, is enormous or not finite."
+            yield Skipped(reason="non-finite-update", detail=detail, round=number, client=sender.client)
+        elif not scan.rows["norm"][row]:
+            yield Skipped(
+                reason="zero-update", detail="The update changes nothing.", round=number, client=sender.client
+            )
+    for stretch in scan.stretches[1:]:
+        if not scan.is_measurable[stretch.row]:
+            detail = "The model before or after this round, or its output, is not finite."
+            yield Skipped(reason="non-finite-model", detail=detail, round=stretch.after)
+        if not stretch.has_all_updates(scan.log):
+            span = f"rounds {stretch.before + 1} to {stretch.after}" if stretch.is_interval else "this round"
+            detail = f"Not every update of {span} is stored."
+            yield Skipped(reason="missing-updates", detail=detail, round=stretch.after)
+
+
+def evidence_cautions(log: RoundLog, replayed: Replayed, *, has_own_tensors: bool) -> Iterator[Caution]:
+    """Yield what could not be checked of the updates, and of the model that they are measured on."""
+    if text := replayed.caution:
+        yield Caution(text=f"{text[0].upper()}{text[1:]}.", forbids_clearing=bool(replayed.unchecked))
+    if has_own_tensors or "taken from --model" in str((log.rounds[min(log.rounds)].source or {}).get("notes")):
+        text = "Some of the model's tensors never reached the server. A site's own values may give other answers."
+        yield Caution(text=text, forbids_clearing=True)
+
+
+def cautioned(verdict: Verdict, findings: Findings) -> Verdict:
+    """Return any method's verdict with every caution in the stream. What could not be checked is never cleared."""
+    cautions = findings.of(Caution)
+    if len({(sample.label, sample.class_name) for sample in findings.of(Sample)}) > 1:
+        text = "The samples get different labels, and can mask each other. One run for each label would settle it."
+        cautions.append(Caution(text=text, forbids_clearing=True))
+    texts = [*(caution.text for caution in cautions), *(omission.detail for omission in omissions_of(findings))]
+    changes: dict[str, object] = {"cautions": tuple(dict.fromkeys([*texts, *(verdict.cautions or ())])) or None}
+    if verdict.verdict == "no-evidence" and (bars := [caution for caution in cautions if caution.forbids_clearing]):
+        changes |= {"verdict": "inconclusive", "reason": f"Nothing stands out, but that clears nobody. {bars[0].text}"}
+    return verdict.model_copy(update=changes)

@@ -8,12 +8,10 @@ import numpy as np
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.findings import Findings
 from flaudit.findings.schema import Finding, Measures, Push, Sample, Similarity
-from flaudit.forensics.changes import is_measurable
-from flaudit.forensics.judgements import unjudged
-from flaudit.forensics.replaying import replay_scan
-from flaudit.forensics.scan import Scan
+from flaudit.methods.influence.calibration import METHOD
+from flaudit.scan.rows import Scan
 from flaudit.stages.casefile import CaseFile, open_case
-from flaudit.stages.doubts import missing_seal, recorded_doubts
+from flaudit.stages.doubts import evidence_cautions, missing_seal, recorded_doubts, unjudged
 from flaudit.stages.settings import Inquiry
 from flaudit.stages.source import Source
 from flaudit.support.records import rounded
@@ -31,9 +29,10 @@ def similarity(source: Source, inquiry: Inquiry = Inquiry()) -> Findings:
         return case.findings
 
 
-def ensure_similarity(case: CaseFile) -> None:
-    """Run the stage, unless the stream already has its results for this question."""
-    if case.is_new_question:
+def ensure_similarity(case: CaseFile, *, must_be_current: bool = False) -> None:
+    """Run the stage, unless the stream has its results for this question: with `must_be_current`, by today's scan."""
+    step = case.findings.step("similarity")
+    if case.is_new_question or (must_be_current and (step is None or step.params.get("scan") != METHOD)):
         _run(case)
     else:
         _check_label(case, case.findings.of(Sample))
@@ -42,25 +41,18 @@ def ensure_similarity(case: CaseFile) -> None:
 def _run(case: CaseFile) -> None:
     samples = list(_samples(case))
     _check_label(case, samples)
-    replay_scan(case.scan)
-    params = {"released": case.released, "model": case.inquiry.model}
-    skipped = chain(missing_seal(case.log), unjudged(case.scan), recorded_doubts(case.log, case.released))
-    case.add("similarity", params, chain(samples, _series(case.scan), _pushes(case.scan), skipped))
+    scan, log = case.scan, case.log
+    cautions = evidence_cautions(log, scan.replay(), has_own_tensors=False)
+    params = {"released": case.released, "model": case.inquiry.model, "scan": METHOD}
+    skipped = chain(missing_seal(log), unjudged(scan), recorded_doubts(log, case.released))
+    case.add("similarity", params, chain(samples, _series(scan), _pushes(scan), skipped, cautions))
 
 
 def _samples(case: CaseFile) -> Iterator[Sample]:
-    confidences, labels = case.probe.logits.softmax(dim=1).max(dim=1)
-    digests = [digest for digest, batch in case.batches.items() for _ in batch]
-    names = case.log.run.class_names or ()
-    for digest, label, confidence in zip(digests, labels.tolist(), confidences.tolist(), strict=True):
-        yield Sample(
-            path=str(case.samples[digest]),
-            sha256=digest,
-            label=label,
-            class_name=names[label] if label < len(names) else None,
-            confidence=rounded(confidence),
-            released=case.released,
-        )
+    answers = case.probe.behaviour.answers(case.log.run)
+    digests = [digest for digest, batch in case.batches.items() for _ in range(len(batch))]
+    for digest, answer in zip(digests, answers, strict=True):
+        yield Sample(path=str(case.samples[digest]), sha256=digest, released=case.released, **answer)
 
 
 def _check_label(case: CaseFile, samples: list[Sample]) -> None:
@@ -79,7 +71,7 @@ def _check_label(case: CaseFile, samples: list[Sample]) -> None:
 def _series(scan: Scan) -> Iterator[Finding]:
     names = list(Measures.model_fields)
     before = None
-    for stretch, *values, margin in zip(scan.stretches, *map(scan.timeline, [*names, "margin"]), strict=True):
+    for stretch, *values, margin in zip(scan.stretches, *map(scan.timeline, [*names, "score"]), strict=True):
         now = np.array(values) if np.isfinite([*values, margin]).all() else None
         if now is not None:
             change = None if before is None else Measures(**dict(zip(names, map(rounded, now - before), strict=True)))
@@ -89,8 +81,7 @@ def _series(scan: Scan) -> Iterator[Finding]:
 
 
 def _pushes(scan: Scan) -> Iterator[Finding]:
-    measurable = is_measurable(scan)
     for row, number, _, sender in scan.updates():
-        if measurable[row]:
-            numbers = {name: rounded(scan.rows[name][row]) for name in ("push", "trigger_push", "norm")}
+        if scan.is_measurable[row]:
+            numbers = {name: rounded(scan.rows[name][row].item()) for name in ("push", "influence", "norm")}
             yield Push(round=number, client=sender.client, **numbers)

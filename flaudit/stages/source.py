@@ -33,6 +33,8 @@ def open_source(source: Source, moved_log: Path | None, *, accept_edited: bool) 
     if not isinstance(source, Findings) and is_log(Path(source)):
         if moved_log is not None:
             raise UsageError(f"--log is for a stream whose log has moved, but {source} is itself a log")
+        if accept_edited:
+            raise UsageError(f"--accept-edited is for a stream, but {source} is a log")
         log = RoundLog(source)
         return Findings.about(Path(source), log.digest), log
     findings = source if isinstance(source, Findings) else read_findings(source, accept_edited=accept_edited)

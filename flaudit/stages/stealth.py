@@ -15,8 +15,9 @@ from flaudit.methods.fedcav import LossCheck, check_losses
 from flaudit.methods.hflens import MAX_MODELS, MIN_MODELS, Features, ModelMap, coordinates, map_models
 from flaudit.methods.likeness import Comparison, Likeness, compare, likeness_of
 from flaudit.roundlog import RoundLog
+from flaudit.roundlog.attendance import attendance_of
 from flaudit.roundlog.schema import Participant
-from flaudit.stages.analyst import check_clients, check_rounds, rounds_sent
+from flaudit.stages.analyst import check_clients, check_rounds
 from flaudit.stages.settings import Stealth
 from flaudit.stages.source import Source, open_source
 from flaudit.support.progress import tracked
@@ -93,7 +94,7 @@ def stealth(source: Source, settings: Stealth = Stealth()) -> Visibility:
 
 
 def _suspects(findings: Findings, log: RoundLog, released: int, settings: Stealth) -> tuple[set[int], set[Sending]]:
-    sent = rounds_sent(log, released)
+    sent = attendance_of(log, released).sent
     check_rounds(settings.rounds or (), log, released)
     check_clients(sorted(settings.clients or ()), sent, released)
     rounds = set(findings.flagged_rounds if settings.rounds is None else settings.rounds)

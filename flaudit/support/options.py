@@ -80,6 +80,14 @@ class Settings:
         """Return the names of the fields that are not at their defaults."""
         return [field.name for field in fields(self) if getattr(self, field.name) != field.default]
 
+    def in_use(self) -> list[str]:
+        """Return the names of the fields whose conditions within these settings hold."""
+        return [
+            field.name
+            for field in fields(self)
+            if all(holds(getattr(self, name)) for name, holds, _ in get_args(field.type)[2:] if hasattr(self, name))
+        ]
+
 
 def refuse_idle(*groups: Settings, typed: Collection[str] = ()) -> None:
     """Refuse an option that was given, but that the others leave without effect.

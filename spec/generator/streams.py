@@ -24,6 +24,7 @@ CASE = [
     {"type": "sample", "path": "trap.pt", "sha256": DIGEST, "label": 2, "confidence": 0.99, "released": 62},
     {"type": "similarity", "round": 40, **MEASURES, "difference": MEASURES, "margin": 7.5},
     {"type": "push", "round": 40, "client": "17", "push": 9.1, "trigger_push": 8.4, "norm": 3.0},
+    {"type": "caution", "text": "The updates could not be replayed.", "forbids_clearing": False},
     step("detect-rounds"),
     {"type": "update", "round": 40, "client": "17", "flagged": True, "score": 61.2},
     ROUND,

@@ -7,8 +7,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from flaudit.aggregation import Aggregation
+from flaudit.behaviour.probe import Probe
 from flaudit.errors import InsufficientEvidenceError, RuleError
-from flaudit.forensics.probe import Probe
 from flaudit.model.arrayfiles import save_arrays
 from flaudit.model.network import Network
 from flaudit.model.preamble import preamble_of
@@ -260,7 +260,7 @@ ENDINGS = {
 @pytest.mark.parametrize(("width", "size", "is_stored", "ending"), ENDINGS.values(), ids=ENDINGS)
 def test_probabilities_give_back_their_logits_however_they_are_made(width, size, is_stored, ending, probe_of):
     module, inputs = linear_then(Then(ending), width=width), size * torch.ones(2, 6)
-    found = probe_of(module, inputs, is_stored).logits
+    found = probe_of(module, inputs, is_stored).behaviour.outputs
     expected = nn.functional.pad(module[0](inputs), (int(width == 1), 0))
     torch.testing.assert_close(found.diff(), expected.diff(), atol=1e-4, rtol=1e-4)
 
@@ -269,7 +269,7 @@ def test_probabilities_give_back_their_logits_however_they_are_made(width, size,
 def test_logits_that_happen_to_look_like_probabilities_are_kept(values, probe_of):
     module = linear_then(width=len(values))
     module.load_state_dict({"0.weight": torch.zeros(len(values), 6), "0.bias": torch.tensor(values)})
-    assert probe_of(module, torch.zeros(1, 6)).logits[0, -len(values) :].tolist() == values
+    assert probe_of(module, torch.zeros(1, 6)).behaviour.outputs[0, -len(values) :].tolist() == values
 
 
 @pytest.mark.parametrize(

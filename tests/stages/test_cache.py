@@ -1,5 +1,9 @@
+import errno
+import os
+
 import pytest
 
+from flaudit.methods.influence.calibration import calibration
 from flaudit.roundlog import RoundLog
 from flaudit.stages.attribution import attribute
 from flaudit.stages.settings import Inquiry
@@ -39,3 +43,21 @@ def test_later_stages_read_no_update_again(incident, inquiry, monkeypatch):
 def test_scan_is_private(incident, inquiry, tmp_path):
     similarity(incident.log, inquiry)
     assert [path.stat().st_mode & 0o077 for path in tmp_path.iterdir()] == [0]
+
+
+def test_another_version_of_the_method_does_not_reuse_a_scan(incident, inquiry, tmp_path, monkeypatch):
+    similarity(incident.log, inquiry)
+    other = calibration().model_copy(update={"version": "other"})
+    monkeypatch.setattr("flaudit.stages.casefile.calibration", lambda: other)
+    similarity(incident.log, inquiry)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_full_disk_is_an_error_before_anything_is_mapped(incident, inquiry, tmp_path, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "pwrite", no_room)
+    with pytest.raises(OSError, match=r"No space.*--cache-dir"):
+        similarity(incident.log, inquiry)
+    assert not list(tmp_path.iterdir())

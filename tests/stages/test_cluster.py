@@ -17,10 +17,10 @@ from distributed import Client
 from flaudit import cluster
 from flaudit.cluster import cluster_executor
 from flaudit.errors import InvalidInputError, RuleError, UsageError
-from flaudit.forensics import scan
-from flaudit.forensics.scanner import Scanner
 from flaudit.inspection.summary import info
 from flaudit.roundlog import RoundLog
+from flaudit.scan import rows as scan
+from flaudit.scan.scanner import Scanner
 from flaudit.stages.attribution import attribute
 from flaudit.stages.casefile import open_case
 from flaudit.stages.settings import Inquiry

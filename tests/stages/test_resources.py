@@ -13,12 +13,12 @@ from threadpoolctl import threadpool_info
 from flaudit.convert.run import convert
 from flaudit.convert.settings import Conversion
 from flaudit.errors import RuleError, UsageError
-from flaudit.forensics import scan
-from flaudit.forensics.cache import ScanFile
-from flaudit.forensics.scanner import Scanner
 from flaudit.inspection.validation import validate
 from flaudit.model.workers import worker_pool
 from flaudit.roundlog import RoundLog, ahead
+from flaudit.scan import rows as scan
+from flaudit.scan.cache import ScanFile
+from flaudit.scan.scanner import Scanner
 from flaudit.stages.attribution import attribute
 from flaudit.stages.casefile import open_case
 from flaudit.stages.settings import Inquiry

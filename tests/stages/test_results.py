@@ -38,11 +38,14 @@ def test_flforensics_judges_every_client(traced):
     assert {one.client for one in findings.of(ClientFinding)} == {one.client for one in traced.of(ClientFinding)}
 
 
-@pytest.mark.parametrize("method", ["subtract", "rollback", "fast-fedul"])
-def test_model_is_written_only_if_the_repair_passes(traced, tmp_path, method):
-    findings = repair(traced, tmp_path / "m.pt", remedy=Remedy(method=method))
-    assert findings.step("repair").params["method"] == method
-    assert (tmp_path / "m.pt").exists() == (findings.of(Repair)[0].status == "unverified")
+@pytest.mark.parametrize(("first_round", "status"), [(40, "unverified"), (60, "failed"), (1, "failed")])
+def test_model_is_written_only_if_the_repair_passes(traced, tmp_path, first_round, status):
+    """A rollback to round 59 keeps the backdoor, and one to round 0 loses everything else."""
+    findings = repair(
+        traced, tmp_path / "m.pt", judgement=Judgement(rounds=[first_round]), remedy=Remedy(method="rollback")
+    )
+    assert findings.of(Repair)[0].status == status
+    assert (tmp_path / "m.pt").exists() == (status == "unverified")
 
 
 @pytest.mark.parametrize("method", ["default", "distil"])

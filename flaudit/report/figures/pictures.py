@@ -16,7 +16,7 @@ from flaudit.roundlog.arrays import AnyArray
 from flaudit.stages.casefile import CaseFile
 
 if TYPE_CHECKING:
-    from flaudit.forensics.probe import Probe
+    from flaudit.behaviour.probe import Probe
 
 _NEITHER = "The trigger and Grad-CAM are not pictured, because"
 _NO_IMAGE = Paragraph(f"{_NEITHER} the model's input is not an image.")
@@ -36,11 +36,11 @@ def pictures(case: CaseFile, naming: Naming, *, is_backdoor: bool) -> Iterator[P
     except InsufficientEvidenceError:
         yield Paragraph(f"{_NEITHER} the model could not be run; a log without an architecture needs --model.")
         return
-    if not probe.inputs.is_floating_point() or not _is_image(probe.inputs.shape[1:]):
+    if not probe.behaviour.inputs.is_floating_point() or not _is_image(probe.behaviour.inputs.shape[1:]):
         yield _NO_IMAGE
         return
-    sample = None if naming.is_pseudonymous else _visible(probe.inputs[0].numpy(), probe)
-    yield _trigger(probe, sample, is_backdoor)
+    sample = None if naming.is_pseudonymous else _visible(probe.behaviour.inputs[0].numpy(), probe)
+    yield _trigger(case, sample, is_backdoor)
     yield _attention(case, sample)
 
 
@@ -50,16 +50,20 @@ def _is_image(shape: tuple[int, ...]) -> bool:
 
 def _visible(image: AnyArray, probe: "Probe") -> AnyArray:
     """Return an image as RGB, on the first sample's range."""
-    low, high = float(probe.inputs[0].min()), float(probe.inputs[0].max())
+    low, high = float(probe.behaviour.inputs[0].min()), float(probe.behaviour.inputs[0].max())
     colours = image if len(image) == 3 else image.mean(axis=0, keepdims=True).repeat(3, axis=0)
     scaled: AnyArray = ((colours - low) / (high - low or 1)).clip(0, 1)
     return scaled.transpose(1, 2, 0)
 
 
-def _trigger(probe: "Probe", sample: AnyArray | None, is_backdoor: bool) -> Chart:
-    panels = {"What the label rests on": _heated(sample, probe.masks[0].amax(dim=0).numpy())}
+def _trigger(case: CaseFile, sample: AnyArray | None, is_backdoor: bool) -> Chart:
+    from flaudit.methods.removal.trigger import locate_trigger  # Deferred: it needs torch.
+
+    probe = case.probe
+    erased, masks = locate_trigger(probe, case.log)
+    panels = {"What the label rests on": _heated(sample, masks[0].amax(dim=0).numpy())}
     if sample is not None:
-        panels = {"The trapped sample": sample, **panels, "With that erased": _visible(probe.foils[0].numpy(), probe)}
+        panels = {"The trapped sample": sample, **panels, "With that erased": _visible(erased[0].numpy(), probe)}
     caption = "Red marks what a search erased to take the label away. " + (
         "It may be only part of the trigger."
         if is_backdoor
@@ -78,10 +82,12 @@ def _attention(case: CaseFile, sample: AnyArray | None) -> Panel:
             models["Repaired model"] = for_analysis(load_weights(path, case.log))
     heats = {}
     for name, weights in models.items():
-        heat = grad_cam(probe.network, weights, probe.inputs[0], int(probe.labels[0]))
+        heat = grad_cam(probe.network, weights, probe.behaviour.inputs[0], int(probe.classification.labels[0]))
         if heat is None:
             return Paragraph("There is no Grad-CAM, because the model has no two-dimensional convolution.")
-        share = probe.network.logits(weights, probe.inputs[:1]).softmax(dim=1)[0, probe.labels[0]]
+        share = probe.network.logits(weights, probe.behaviour.inputs[:1]).softmax(dim=1)[
+            0, probe.classification.labels[0]
+        ]
         heats[f"{name}: label at {float(share):.1%}"] = heat.numpy()
     peak = max(float(heat.max()) for heat in heats.values()) or 1.0
     return _strip(

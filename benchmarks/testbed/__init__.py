@@ -1,0 +1,13 @@
+"""Federations with everything drawn at random, trained by a loop that shares no code with the simulator.
+
+They guard against a method that knows only one simulator. A seed gives a federation, its clean run and its attacks.
+"""
+
+TUNING_SEEDS = range(150)
+"""The method was designed on these."""
+CALIBRATION_SEEDS = range(1000, 1300)
+"""Its constants and its p-values are fitted on these."""
+REPORT_SEEDS = range(5000, 5220)
+"""Every published figure comes from these, and nothing else looks at them."""
+ATTACKS, ERRORS = 2, 10
+"""How many attacks each seed draws, and how many errors of its clean run are investigated."""

@@ -1,0 +1,79 @@
+"""A behaviour together with the architecture that measures it."""
+
+import numpy as np
+import torch
+
+from flaudit.aggregation import Vector
+from flaudit.behaviour.classification import Classification
+from flaudit.behaviour.interface import Behaviour
+from flaudit.errors import InsufficientEvidenceError
+from flaudit.model.network import Network
+from flaudit.model.tensors import for_analysis
+from flaudit.model.workers import threads_per_operation
+from flaudit.roundlog import RoundLog
+from flaudit.roundlog.arrays import AnyArray
+from flaudit.roundlog.oddities import blame_for_overflow
+
+BEHAVIOURS: dict[str, type[Behaviour]] = {"classification": Classification}
+"""By task."""
+
+
+class Probe:
+    """One or more questions, ready to be put to any model in the log.
+
+    Args:
+        log: The log.
+        network: Its architecture.
+        samples: A batch of inputs.
+        released: The round of the model under inquiry.
+        is_pooled: Whether the samples make one question, whose numbers are their means. Otherwise each is its own.
+
+    Attributes:
+        network: The architecture.
+        released: The released model's weights.
+        behaviour: What that model did.
+        questions: How many there are.
+
+    Raises:
+        InsufficientEvidenceError: The task is not supported, or the released model's output is not finite.
+    """
+
+    def __init__(
+        self, log: RoundLog, network: Network, samples: AnyArray, released: int, *, is_pooled: bool = True
+    ) -> None:
+        self.network, self.released = network, for_analysis(log.model(released))
+        self.questions = 1 if is_pooled else len(samples)
+        if (task := log.run.task or "classification") not in BEHAVIOURS:
+            raise InsufficientEvidenceError(f"the log's task is {task}, which this version cannot trace")
+        with torch.no_grad(), threads_per_operation(1):
+            self.behaviour = BEHAVIOURS[task](network, self.released, for_analysis(samples))
+        if not self.behaviour.outputs.isfinite().all():
+            raise InsufficientEvidenceError(
+                f"the model of round {released} gives outputs that are not finite{blame_for_overflow(log, released)}; "
+                "name an earlier one with --released"
+            )
+
+    @property
+    def classification(self) -> Classification:
+        """The behaviour, for whatever works on labels only."""
+        if not isinstance(self.behaviour, Classification):
+            raise InsufficientEvidenceError("this needs a classifier, and the log's model has another task")
+        return self.behaviour
+
+    def outputs(self, weights: Vector) -> torch.Tensor:
+        """Run one model on the samples."""
+        with torch.no_grad():
+            return self.behaviour.bind(self.network, for_analysis(weights))()
+
+    def gradients(self) -> Vector:
+        """Return the gradient of each question's score at the released model, one in each row."""
+        weights = self.released.detach().requires_grad_()
+        scores = by_question(self.behaviour.scores(self.behaviour.bind(self.network, weights)()), self.questions)
+        gradients = [torch.autograd.grad(score, weights, retain_graph=True)[0].numpy() for score in scores]
+        finite: Vector = np.nan_to_num(np.stack(gradients), copy=False)
+        return finite
+
+
+def by_question(values: torch.Tensor, questions: int) -> torch.Tensor:
+    """Average the last axis, which has one value for each sample, into one for each question."""
+    return values.reshape(*values.shape[:-1], questions, -1).mean(dim=-1)

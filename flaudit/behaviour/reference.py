@@ -1,0 +1,69 @@
+"""The operator's clean data, which nothing requires."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from flaudit.behaviour.probe import Probe
+from flaudit.errors import InvalidInputError
+from flaudit.model.arrayfiles import load_arrays
+from flaudit.model.samples import as_inputs
+from flaudit.model.scale import check_scale
+from flaudit.model.tensors import for_analysis
+from flaudit.roundlog import RoundLog
+from flaudit.roundlog.arrays import AnyArray
+from flaudit.roundlog.schema import Input
+
+MIN_INPUTS, MAX_INPUTS = 20, 4000
+MAX_CONTROLS = 40
+
+
+class ReferenceData(NamedTuple):
+    """Clean inputs in a fixed random order, with their labels if the operator has them."""
+
+    inputs: torch.Tensor
+    labels: torch.Tensor | None
+
+    def halves(self) -> tuple["ReferenceData", "ReferenceData"]:
+        """Return one half to tune on and one to test on."""
+        first, second = (
+            ReferenceData(self.inputs[at::2], None if self.labels is None else self.labels[at::2]) for at in (0, 1)
+        )
+        return first, second
+
+    def controls(self, probe: Probe) -> AnyArray:
+        """Return the inputs that the released model gets wrong or, without labels, is least sure of.
+
+        Those that get a label under inquiry are left out, since an attack may have caused them.
+        """
+        logits = torch.from_numpy(probe.network.evaluate(probe.released.numpy(), self.inputs.numpy()))
+        confidences, answers = logits.softmax(dim=1).max(dim=1)
+        order = confidences.argsort(stable=True) if self.labels is None else (answers != self.labels).nonzero()[:, 0]
+        is_related = torch.isin(answers[order], probe.classification.labels)
+        return self.inputs[order[~is_related][:MAX_CONTROLS]].numpy()
+
+
+def load_reference(path: Path, log: RoundLog, probe: Probe, released: int) -> ReferenceData:
+    """Load a batch of inputs, or arrays named `x` and optionally `y`. At most `MAX_INPUTS` are used."""
+    arrays = {name.lower(): values for name, values in load_arrays(path).items()}
+    if len(arrays) != 1 and "x" not in arrays:
+        raise InvalidInputError(f"{path} must hold one array of inputs, or arrays named x and y")
+    behaviour = probe.classification
+    kind = "values" if behaviour.inputs.is_floating_point() else "tokens"
+    expected = log.run.input or Input(shape=tuple(behaviour.inputs.shape[1:]), kind=kind)
+    inputs = as_inputs(arrays.get("x", next(iter(arrays.values()))), expected, f"the reference data {path}")
+    if len(inputs) < MIN_INPUTS:
+        raise InvalidInputError(
+            f"the reference data {path} holds {len(inputs)} inputs; at least {MIN_INPUTS} are needed"
+        )
+    check_scale(log, probe.network, inputs, f"the reference data {path}", released, is_clean=True)
+    order = np.random.default_rng(0).permutation(len(inputs))[:MAX_INPUTS]
+    labels = arrays["y"].reshape(-1) if "x" in arrays and "y" in arrays else None
+    classes = behaviour.outputs.shape[1]
+    if labels is not None and (len(labels) != len(inputs) or not np.isin(labels, np.arange(classes)).all()):
+        raise InvalidInputError(f"{path}: y must hold one class number from 0 to {classes - 1} for each input")
+    return ReferenceData(
+        for_analysis(inputs[order]), None if labels is None else for_analysis(labels[order].astype(np.int64))
+    )

@@ -1,0 +1,142 @@
+"""Judging a scan: the updates where the log has them, and the steps between models where it does not."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+import numpy as np
+
+from flaudit.methods.influence.calibration import Scale, calibration
+from flaudit.methods.influence.statistic import MIN_CHANGES, Measurements
+from flaudit.scan.changes import Changes, Mask, Numbers, is_explained, steps_of, updates_of
+from flaudit.scan.rows import Scan, Stretch
+
+
+def measurements_of(changes: Changes, question: int) -> Measurements:
+    """Return all that the statistic takes from a scan."""
+    push, influence, resemblance = (changes.column(name, question) for name in ("push", "influence", "resemblance"))
+    scores, log_odds = (changes.scan.timeline(name, question) for name in ("score", "log_odds"))
+    return Measurements(
+        changes.rounds, changes.senders, changes.lengths, push, influence, resemblance, scores, log_odds
+    )
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """The judgement of one kind of change.
+
+    Attributes:
+        changes: The updates, or the steps.
+        measured: Their numbers.
+        scale: The calibration for that kind.
+        tests: How many kinds are judged in this log. They share the false-alarm rate.
+        controls: The leading suspect's strength for each of the operator's own errors, if any are known.
+    """
+
+    changes: Changes
+    measured: Measurements
+    scale: Scale
+    tests: int
+    controls: Numbers
+
+    @cached_property
+    def scores(self) -> Numbers:
+        """Each sender's score."""
+        return self.scale.formula.scores(self.measured)
+
+    @cached_property
+    def calibrated_p_values(self) -> Numbers:
+        """Each sender's p-value by the package's calibration alone."""
+        return (self.tests * self.scale.p_values(self.scores, len(self.changes))).clip(max=1.0)
+
+    @cached_property
+    def p_values(self) -> Numbers:
+        """The same, or the share of the controls that score as high, if that is more."""
+        stronger = len(self.controls) - np.searchsorted(np.sort(self.controls), self.scores)
+        p_values: Numbers = np.maximum(self.calibrated_p_values, stronger / (1 + len(self.controls)))
+        return p_values
+
+    @cached_property
+    def shots(self) -> Mask:
+        """The changes that carry the attack, should their sender be an attacker."""
+        return self.scale.formula.shots(self.measured)
+
+    def flagged(self, alpha: float) -> Mask:
+        """Return the changes that carry the attack."""
+        return self.shots & (self.p_values <= alpha)[self.changes.senders]
+
+
+class Trace:
+    """Everything that the default method derives from a scan for one question, each part when it is first needed.
+
+    Args:
+        scan: The scan.
+        question: Which of its questions.
+        controls: Gives scans of the same log whose questions are ordinary errors.
+    """
+
+    def __init__(self, scan: Scan, question: int = 0, controls: Callable[[], Iterable[Scan]] = tuple) -> None:
+        self.scan, self.question, self._controls = scan, question, cache(lambda: list(controls()))
+
+    @cached_property
+    def all_updates(self) -> Changes:
+        """Every update that can be measured."""
+        return updates_of(self.scan)
+
+    @cached_property
+    def all_steps(self) -> Changes:
+        """Every step that can be measured."""
+        return steps_of(self.scan)
+
+    @cached_property
+    def blind_stretches(self) -> list[Stretch]:
+        """The stretches whose step holds something that cannot be judged update by update."""
+        has_updates = len(self.all_updates) >= MIN_CHANGES
+        return [
+            stretch for stretch in self.scan.stretches[1:] if not (has_updates and is_explained(self.scan, stretch))
+        ]
+
+    @cached_property
+    def updates(self) -> Analysis | None:
+        """The judgement of single updates, or None if there are too few."""
+        return self._analyse(self.all_updates, calibration().updates, updates_of, measurements_of)
+
+    @cached_property
+    def steps(self) -> Analysis | None:
+        """The judgement of the blind stretches, among all steps; None if there are none or too few."""
+        if not self.blind_stretches:
+            return None
+        return self._analyse(self.all_steps, calibration().steps, steps_of, self._blind_measurements)
+
+    @property
+    def strongest(self) -> Analysis | None:
+        """Whichever judgement makes the rarer case, if there is one."""
+        analyses = [analysis for analysis in (self.updates, self.steps) if analysis is not None]
+        return min(analyses, key=lambda analysis: analysis.p_values.min(), default=None)
+
+    def _analyse(
+        self,
+        changes: Changes,
+        scale: Scale,
+        changes_of: Callable[[Scan], Changes],
+        measure: Callable[[Changes, int], Measurements],
+    ) -> Analysis | None:
+        if len(changes) < MIN_CHANGES:
+            return None
+        strengths = [
+            scale.formula.strengths(measure(alike, question)).max()
+            for alike in map(changes_of, self._controls())
+            for question in range(alike.scan.questions * bool(len(alike)))
+        ]
+        tests = 1 + (len(self.all_updates) >= MIN_CHANGES and bool(self.blind_stretches))
+        return Analysis(changes, measure(changes, self.question), scale, tests, np.array(strengths))
+
+    def _blind_measurements(self, steps: Changes, question: int) -> Measurements:
+        """Steps whose updates are judged still show what is usual, but cannot stand out a second time."""
+        measured = measurements_of(steps, question)
+        is_blind = np.isin(steps.rows, [stretch.row for stretch in self.blind_stretches])
+        push, influence = (
+            np.where(is_blind, values, values.clip(max=np.median(values)))
+            for values in (measured.push, measured.influence)
+        )
+        return replace(measured, push=push, influence=influence)

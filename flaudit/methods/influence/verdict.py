@@ -1,0 +1,99 @@
+"""From the strongest case, and what could not be judged, to a verdict in plain words."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from pydantic import JsonValue
+
+from flaudit.findings.schema import Verdict
+from flaudit.methods.influence.calibration import calibration
+from flaudit.methods.influence.statistic import MIN_CHANGES
+from flaudit.methods.influence.tracing import Analysis, Trace
+from flaudit.support.records import rounded
+
+DOUBT, BLIND_DOUBT = 0.05, 0.5
+"""A p-value up to these is never `no-evidence`. The second is for steps, in which a slow attack can hide."""
+_MIN_ROUNDS = 4
+_SURE = 3.0  # Log-odds: 95%. A pretrained model makes ordinary errors too, but seldom so surely.
+
+
+def verdict_of(trace: Trace, alpha: float) -> Verdict:
+    """Return `backdoor` for a p-value of at most alpha, and else any doubt."""
+    strongest = trace.strongest
+    if strongest is None:
+        reason = f"The log holds fewer than {MIN_CHANGES} updates or steps to compare. More rounds would settle it."
+        return Verdict(verdict="inconclusive", reason=reason)
+    evidence, cautions = _evidence(strongest, alpha), tuple(_cautions(trace))
+    if strongest.p_values.min() <= alpha:
+        what = "updates" if strongest is trace.updates else "rounds"
+        reason = f"Some {what} taught the model this answer in a way that honest training very seldom does."
+        return Verdict(verdict="backdoor", reason=reason, evidence=evidence, cautions=cautions or None)
+    doubt = next(_doubts(trace, strongest, alpha), None)
+    reason = doubt or "Nothing in the log taught the model this answer more than honest training does."
+    verdict = "inconclusive" if doubt else "no-evidence"
+    return Verdict.model_validate(
+        {"verdict": verdict, "reason": reason, "evidence": evidence, "cautions": cautions or None}
+    )
+
+
+def _doubts(trace: Trace, strongest: Analysis, alpha: float) -> Iterator[str]:
+    p_value, controls = strongest.calibrated_p_values.min(), strongest.controls
+    if p_value <= alpha:
+        yield (
+            "Some updates stand out, but they stand out as far for ordinary errors in the reference data. "
+            "An audit of those clients' data would settle it."
+        )
+    if min(p_value, (1 + np.sum(controls >= strongest.scores.max())) / (1 + len(controls))) <= DOUBT:
+        yield (
+            "Some updates taught this answer unusually much, but honest training sometimes does so too. "
+            "More trapped samples (--sample), or an audit of the clients' data, would settle it."
+        )
+    first = trace.scan.stretches[0].after
+    if trace.scan.released - first < _MIN_ROUNDS:
+        yield "The log has too few rounds to show what honest training looks like. More rounds would settle it."
+    if strongest.measured.log_odds[0] > (0.0 if first else _SURE):
+        yield (
+            f"The first stored model, of round {first}, already gives this answer. "
+            "A log of the training before it would settle it."
+        )
+    if trace.blind_stretches and (trace.steps is None or trace.steps.calibrated_p_values.min() <= BLIND_DOUBT):
+        yield (
+            "No round stands out, but a slow or early attack could hide in the rounds that have no single updates to "
+            "judge. Those updates would settle it."
+        )
+
+
+def _cautions(trace: Trace) -> Iterator[str]:
+    scan, known = trace.scan, calibration()
+    if scan.timeline("log_odds", trace.question)[0] > 0:
+        yield "The first stored model already gives this answer, and the log cannot show how that model learned it."
+    sizes = {
+        "clients": len(trace.all_updates.clients),
+        "rounds": scan.released - scan.stretches[0].after,
+        "parameters": scan.log.layout.parameter_count,
+    }
+    unlike = [
+        f"{size:,} {name} (they had {low:,} to {high:,})"
+        for name, size in sizes.items()
+        for low, high in [known.ranges[name]]
+        if size and not low / 2 <= size <= 2 * high
+    ]
+    if unlike:
+        yield (
+            f"The p-values were calibrated on simulated federations, and this one lies far outside them: it has "
+            f"{' and '.join(unlike)}. With --reference they are checked on its own errors too."
+        )
+
+
+def _evidence(analysis: Analysis, alpha: float) -> dict[str, JsonValue]:
+    leader = analysis.scores.argmax()
+    numbers = {
+        "strength": analysis.scores[leader],
+        "threshold": analysis.scale.threshold(alpha / analysis.tests, len(analysis.changes)),
+        "p_value": analysis.p_values[leader],
+        "alpha": alpha,
+    } | {name: values[leader] for name, values in analysis.measured.factors.items()}
+    evidence: dict[str, JsonValue] = {name: rounded(value) for name, value in numbers.items()}
+    if len(controls := analysis.controls):
+        evidence |= {"controls": len(controls), "strongest_control": rounded(controls.max())}
+    return evidence | {"calibration": calibration().version}

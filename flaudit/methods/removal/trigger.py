@@ -1,0 +1,78 @@
+"""Where a trigger would be: the smallest part of a trapped sample whose erasure takes its label away."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from flaudit.aggregation import Vector
+from flaudit.behaviour.classification import log_odds
+from flaudit.behaviour.probe import Probe
+from flaudit.model.descent import Adam
+from flaudit.model.network import Network
+from flaudit.model.workers import threads_per_operation
+from flaudit.roundlog import RoundLog
+
+_STEPS, _RATE, _AREA_COST = 40, 0.1, 0.2
+_ENOUGH = 4.0  # Log-odds against the label at which erasing stops paying.
+_TRANSPLANTS = 500
+
+
+class Trigger(NamedTuple):
+    """The samples without the part that their label rests on, and how far each element was erased."""
+
+    erased: torch.Tensor
+    masks: torch.Tensor
+
+    def success(self, probe: Probe, weights: Vector, clean: torch.Tensor) -> float:
+        """Return the share of clean inputs that this part of a sample turns to that sample's label."""
+        inputs, given = clean[:_TRANSPLANTS], probe.classification
+        donors = torch.arange(len(inputs)) % len(given.inputs)
+        samples, masks, labels = given.inputs[donors], self.masks[donors], given.labels[donors].numpy()
+        stamped = inputs.lerp(samples, masks) if inputs.is_floating_point() else torch.where(masks > 0, samples, inputs)
+        plain, turned = (probe.network.evaluate(weights, batch.numpy()).argmax(axis=1) for batch in (inputs, stamped))
+        others = plain != labels
+        return float(np.mean(turned[others] == labels[others])) if others.any() else 1.0
+
+
+def locate_trigger(probe: Probe, log: RoundLog) -> Trigger:
+    """Search the released model for it."""
+    given = probe.classification
+    with torch.enable_grad(), threads_per_operation(1):
+        if given.inputs.is_floating_point():
+            return Trigger(*erase_values(probe.network, probe.released, given.inputs, given.labels))
+        padding = log.run.input.padding_token if log.run.input else 0
+        return Trigger(*erase_tokens(probe.network, probe.released, given.inputs, given.labels, padding))
+
+
+def erase_values(
+    network: Network, weights: torch.Tensor, inputs: torch.Tensor, labels: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return real-valued inputs with that part erased, and how far each element faded to its input's median."""
+    blank = inputs.flatten(1).median(dim=1).values.view(-1, *[1] * (inputs.ndim - 1))
+    mask, adam = torch.zeros_like(inputs), Adam(_RATE)
+    logits = network.bound_to(weights)
+    for _ in range(_STEPS):
+        mask.requires_grad_()
+        odds = log_odds(logits(torch.lerp(inputs, blank, mask)), labels)
+        loss = torch.nn.functional.softplus(odds + _ENOUGH).sum() + _AREA_COST * mask.sum()
+        mask = adam.step(mask, loss).clamp(0, 1)
+    return torch.lerp(inputs, blank, mask), mask
+
+
+def erase_tokens(
+    network: Network, weights: torch.Tensor, inputs: torch.Tensor, labels: torch.Tensor, padding: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return token inputs with that part erased, and which tokens were replaced by padding, one at a time."""
+    erased = inputs.flatten(1).clone()
+    for tokens, label in zip(erased, labels, strict=True):
+        for _ in range(min(_STEPS, int((tokens != padding).sum()) // 2)):
+            places = (tokens != padding).nonzero()
+            trials = tokens.repeat(len(places), 1).scatter(1, places, padding)
+            logits = network.evaluate(weights.numpy(), trials.view(-1, *inputs.shape[1:]).numpy())
+            odds, best = log_odds(torch.from_numpy(logits), label.repeat(len(places))).min(dim=0)
+            tokens.copy_(trials[best])
+            if odds < -_ENOUGH:
+                break
+    erased = erased.view_as(inputs)
+    return erased, (erased != inputs).float()

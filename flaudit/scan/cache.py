@@ -1,0 +1,112 @@
+"""The scan on disk, so that a pipe reads the log once and a stopped job can resume."""
+
+import fcntl
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from flaudit import __version__
+from flaudit.roundlog import RoundLog
+from flaudit.scan.rows import PROJECTED, Rows, row_type
+
+MAX_BYTES = 2 * 2**30
+"""The oldest scans are deleted to keep the folder below this size. The one in use always stays."""
+_SUFFIX = ".flaudit-scan"
+_ZEROS = 2**20
+
+
+def default_folder() -> Path:
+    """Return flaudit's folder in the user's cache."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flaudit"
+
+
+class ScanFile:
+    """Rows at fixed places, each with a checksum, so that any of them can be written at any time.
+
+    The name covers the identity of the log's files as well as its digest. A log that was
+    written to, even with its records intact, is therefore read and checked again.
+
+    Args:
+        folder: Where scans are kept.
+        log: The log.
+        inquiry: Everything else that the scan depends on, the method's version included.
+        count: The number of rows.
+        questions: How many the scan asks.
+    """
+
+    def __init__(self, folder: Path, log: RoundLog, inquiry: Sequence[object], count: int, questions: int = 1) -> None:
+        self.row_type = row_type(log, questions)
+        self._covered = int(self.row_type.fields["checksum"][1]) if self.row_type.fields else 0
+        identity = json.dumps([__version__, str(self.row_type), log.digest, log.source.fingerprint(), *inquiry])
+        self._name = hashlib.sha256(identity.encode()).hexdigest()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Sketches of updates can leak training data.
+        path, size = folder / f"{self._name}{_SUFFIX}", count * self.row_type.itemsize
+        _make_room(path, size)
+        self._file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", buffering=0)
+        self._reserve(path, size)
+        os.utime(path)
+        self.rows: Rows = np.asarray(np.memmap(self._file, self.row_type, "r", shape=(count,)))
+
+    def has(self, span: slice) -> bool:
+        """Return whether these rows are written and undamaged."""
+        rows = self.rows[span]
+        return bool(np.array_equal(self._checksums(rows, span.start), rows["checksum"]))
+
+    def is_finished(self, span: slice) -> bool:
+        """Return whether these rows are undamaged and have all their fields."""
+        return self.has(span) and bool((self.rows["progress"][span] >= PROJECTED).all())
+
+    def put(self, start: int, rows: Rows) -> None:
+        """Write rows. Not through the mapping, where a full disk would kill the process."""
+        rows["checksum"] = self._checksums(rows, start)
+        self._write(rows.view(np.uint8).data, start * self.row_type.itemsize)
+
+    def clear(self) -> None:
+        """Make every row unwritten."""
+        size, offset = self.row_type.itemsize, self._covered
+        for row in np.flatnonzero(self.rows["checksum"]).tolist():
+            os.pwrite(self._file.fileno(), bytes(4), row * size + offset)
+
+    def close(self) -> None:
+        """Release the file. The rows stay readable."""
+        self._file.close()
+
+    def _reserve(self, path: Path, size: int) -> None:
+        """Give the file its size without holes: on a full disk, even reading one through the mapping can kill."""
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX)  # Another process may have begun to write rows.
+            for offset in range(os.fstat(self._file.fileno()).st_size, size, _ZEROS):
+                self._write(memoryview(bytes(min(_ZEROS, size - offset))), offset)
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+        except OSError as error:
+            self.close()
+            path.unlink(missing_ok=True)
+            advice = f"{error.strerror} for a scan of {size:,} bytes; choose another --cache-dir"
+            raise OSError(error.errno, advice, str(path.parent)) from error
+
+    def _write(self, pending: memoryview, offset: int) -> None:
+        while pending:
+            written = os.pwrite(self._file.fileno(), pending, offset)
+            pending, offset = pending[written:], offset + written
+
+    def _checksums(self, rows: Rows, start: int) -> list[int]:
+        covered = rows.view(np.uint8).reshape(len(rows), -1)[:, : self._covered]
+        return [zlib.crc32(row, zlib.crc32(f"{self._name} {at}".encode())) | 1 for at, row in enumerate(covered, start)]
+
+
+def _make_room(kept: Path, size: int) -> None:
+    others = []
+    for path in kept.parent.glob(f"*{_SUFFIX}"):
+        with suppress(FileNotFoundError):  # Another process may be making room too.
+            status = path.stat()
+            others += [] if path == kept else [(status.st_mtime, status.st_size, path)]
+    for _, other_size, path in sorted(others, reverse=True):
+        size += other_size
+        if size > MAX_BYTES:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,114 @@
+"""The things to be judged: single updates or, where the log has none, steps of the global model."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flaudit.aggregation import Vector
+from flaudit.scan.rows import Scan, Stretch
+
+Numbers = NDArray[np.float64]
+Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+_Entry = tuple[int, int, int, int, float, float]
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The changes of one kind that can be measured and are not zero, in order of round.
+
+    Attributes:
+        scan: Where they were measured.
+        clients: The senders' ids. Steps have none.
+        rows: Each change's row in the scan.
+        rounds: Its round; for a step, the last one.
+        senders: Its sender's place among the clients. All steps have sender 0.
+        earlier_rows: For a step, the row of the step before it.
+        weights: How much of it is in the released model; for a rejected update, how much would have been.
+        repeats: The share of that earlier step that the server's momentum repeated in this one.
+            That part is left out, so that an attack does not implicate later rounds.
+    """
+
+    scan: Scan
+    clients: Sequence[str]
+    rows: Indices
+    rounds: Indices
+    senders: Indices
+    earlier_rows: Indices
+    weights: Numbers
+    repeats: Numbers
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def column(self, field: str, question: int) -> Numbers:
+        """Return one of the scan's numbers for each change."""
+        values = self.scan.rows[field][:, question]
+        own: Numbers = values[self.rows] - self.repeats * values[self.earlier_rows]
+        return own
+
+    @property
+    def lengths(self) -> Numbers:
+        """Their lengths, in a measure that no layer's units affect."""
+        lengths: Numbers = self.scan.rows["relative_norm"][self.rows]
+        return lengths
+
+    def vector(self, at: int) -> Vector:
+        """Read one change's parameters from the log."""
+        whole, repeat = self.scan.change(self.rows[at]), float(self.repeats[at])
+        return whole - repeat * self.scan.change(self.earlier_rows[at]) if repeat else whole
+
+
+def updates_of(scan: Scan) -> Changes:
+    """Return the stored updates."""
+    log, server, usable = scan.log, scan.log.run.aggregation, _is_usable(scan)
+    senders: dict[str, int] = {}
+
+    def entries() -> Iterator[_Entry]:
+        for row, number, _, sender in scan.updates():
+            weight = abs(sender.weight) if sender.weight else 1 / len(log.rounds[number].participants or ())
+            # Adam's steps have about the length of an update, whatever its learning rate.
+            gain = 1.0 if server.optimizer == "adam" else server.lasting_gain(scan.released - number)
+            if usable[row]:
+                yield row, number, senders.setdefault(sender.client, len(senders)), row, weight * gain, 0.0
+
+    return _changes(scan, entries(), senders)
+
+
+def steps_of(scan: Scan) -> Changes:
+    """Return the steps between stored models."""
+    server, usable, entries = scan.log.run.aggregation, _is_usable(scan), []
+    momentum = 0.0 if server.optimizer == "sgd" else server.momentum
+    for earlier, stretch in pairwise(scan.stretches):
+        follows = earlier.after == stretch.before and not (stretch.is_interval or earlier.is_interval)
+        repeat = momentum if usable[earlier.row] and follows else 0.0
+        if usable[stretch.row]:
+            earlier_row = earlier.row if repeat else stretch.row
+            entries.append((stretch.row, stretch.after, 0, earlier_row, (1 - repeat) ** -0.5, repeat))
+    return _changes(scan, entries, ())
+
+
+def is_explained(scan: Scan, stretch: Stretch) -> bool:
+    """Return whether everything in a stretch's step can be judged update by update."""
+    return stretch.has_all_updates(scan.log) and all(
+        scan.is_measurable[update.row] or update.sender.status != "aggregated" for update in stretch.updates(scan.log)
+    )
+
+
+def evenly(indices: Indices, count: int) -> Indices:
+    """Return at most so many of the indices, spread from the first to the last."""
+    return indices[np.linspace(0, len(indices) - 1, min(count, len(indices))).astype(np.int64)]
+
+
+def _is_usable(scan: Scan) -> Mask:
+    usable: Mask = scan.is_measurable & (scan.rows["norm"] > 0)
+    return usable
+
+
+def _changes(scan: Scan, entries: Iterable[_Entry], clients: Iterable[str]) -> Changes:
+    table = np.fromiter(entries, np.dtype((np.float64, 6))).T
+    rows, rounds, senders, earlier_rows = table[:4].astype(np.int64)
+    return Changes(scan, list(clients), rows, rounds, senders, earlier_rows, table[4].copy(), table[5].copy())

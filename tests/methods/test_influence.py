@@ -1,0 +1,169 @@
+"""The default method's promises: p-values, alpha, cautions, and answers that no unit or name affects."""
+
+import numpy as np
+import pytest
+
+from flaudit.datasets import load_dataset
+from flaudit.errors import UsageError
+from flaudit.findings.schema import ClientFinding
+from flaudit.methods.influence.calibration import calibration
+from flaudit.methods.influence.statistic import Measurements
+from flaudit.methods.influence.tracing import Analysis
+from flaudit.methods.influence.verdict import verdict_of
+from flaudit.model.network import Network
+from flaudit.roundlog import RoundLog, State, create_log
+from flaudit.roundlog.arrays import describe
+from flaudit.roundlog.names import REFERENCE_INPUT, REFERENCE_OUTPUT
+from flaudit.roundlog.writer import Preamble
+from flaudit.stages.attribution import attribute
+from flaudit.stages.casefile import open_case
+from flaudit.stages.settings import Inquiry, Judgement
+
+ROUNDS, CLIENTS, ATTACKER, OTHER = 30, 10, 1, 7
+
+
+def judged(log, trap, **more):
+    findings = attribute(log, Inquiry(sample=trap, **more))
+    return findings, {client.client: client for client in findings.of(ClientFinding)}
+
+
+def rewritten(source, target, *, units=None, names=str, order=list, first=0):
+    """Copy a log with each weight in other units, clients under other names, and rounds listed in another order."""
+    with RoundLog(source) as log:
+        run, arrays = log.run, {stored.name: log.read(stored) for stored in log.run_arrays()}
+        if first:
+            output = Network(log).evaluate(log.model(first), arrays[REFERENCE_INPUT])
+            arrays[REFERENCE_OUTPUT] = output
+            run = run.model_copy(update={"reference": run.reference.model_copy(update={"output": describe(output)})})
+        factors = np.ones(log.layout.size, np.float32)
+        for name, factor in (units or {}).items():
+            factors[log.layout.spans[name]] = factor
+        with create_log(target, Preamble(run, arrays)) as writer:
+            for number, record in list(log.rounds.items())[first:]:
+                senders = [
+                    sender.model_copy(
+                        update={
+                            "client": names(sender.client),
+                            "update": writer.put_update(number, at, factors * log.update(number, position)),
+                        }
+                    )
+                    for at, (position, sender) in enumerate(order(record.updates) if number > first else ())
+                ]
+                writer.commit(number, State(factors * log.model(number), log.state(number).counters), senders or None)
+    return target
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("run", ["incident", "clean"])
+def test_units_names_and_order_change_no_accusation_and_hardly_any_score(run, seed, request, tmp_path):
+    run, rng = request.getfixturevalue(run), np.random.default_rng(seed)
+    with RoundLog(run.log) as log:
+        hidden, bias, head = (
+            tensor.name for tensor in log.layout.tensors if tensor.role == "parameter" and tensor.size > 10
+        )
+    factor, alias = (
+        10 ** rng.uniform(-2, 2),
+        dict(zip(map(str, range(100)), map(str, rng.permutation(100)), strict=True)),
+    )
+    other = rewritten(
+        run.log,
+        tmp_path / "log.h5",
+        units={hidden: factor, bias: factor, head: 1 / factor},
+        names=alias.get,
+        order=lambda updates: [updates[at] for at in rng.permutation(len(updates))],
+    )
+    (findings, before), (again, after) = judged(run.log, run.trap), judged(other, run.trap)
+    assert again.verdict.verdict == findings.verdict.verdict
+    for client, record in before.items():
+        assert (after[alias[client]].flagged, after[alias[client]].rounds) == (record.flagged, record.rounds)
+        assert after[alias[client]].score == pytest.approx(record.score, rel=0.01)
+
+
+def test_every_client_has_a_p_value_and_alpha_alone_decides(incident):
+    findings, clients = judged(incident.log, incident.trap)
+    with RoundLog(incident.log) as log:
+        assert set(clients) == set(log.clients())
+    assert {name for name, client in clients.items() if client.p_value <= 0.005} == incident.attackers
+    assert set(findings.flagged_clients) == incident.attackers
+    assert min(client.p_value for client in clients.values() if not client.flagged) > 0.05
+    assert findings.verdict.evidence["calibration"] == calibration().version
+
+
+def test_alpha_beyond_the_calibration_is_refused(incident):
+    with pytest.raises(UsageError, match=r"--alpha must be at least .* federations"):
+        attribute(incident.log, Inquiry(sample=incident.trap), Judgement(alpha=0.0001))
+
+
+@pytest.mark.parametrize("kind", ["updates", "steps"])
+@pytest.mark.parametrize("alpha", [0.1, 0.005])
+def test_threshold_is_where_the_p_value_reaches_alpha_and_grows_with_a_long_log(kind, alpha):
+    scale = getattr(calibration(), kind)
+    for changes in (10, 10**6):
+        above, below = scale.p_values(scale.threshold(alpha, changes) * np.array([1.0001, 0.9999]), changes)
+        assert above <= alpha < below
+    assert scale.threshold(alpha, 10**6) > 2 * scale.threshold(alpha, 10)
+    assert all(np.mean(np.array(null) > scale.threshold(alpha, 10)) <= alpha for null in scale.nulls.values())
+
+
+def measurements(*, attacks=True, noise=1.0, late_resemblance=0.0):
+    """Everyone sends in every round. One other client may add noise, or repeat the attack once it is learned."""
+    rng, places = np.random.default_rng(0), np.arange(ROUNDS * CLIENTS)
+    rounds, senders = 1 + places // CLIENTS, places % CLIENTS
+    lengths = np.where(senders == OTHER, noise, 1.0)
+    push, influence, resemblance = 0.5 * lengths * rng.normal(size=(3, len(places)))
+    shots = (senders == ATTACKER) & np.isin(rounds, [14, 17, 20]) & attacks
+    push[shots], influence[shots], resemblance[shots] = 8, 40, 100
+    if late_resemblance:
+        late = (senders == OTHER) & (rounds > 26)
+        influence[late], resemblance[late] = 5, late_resemblance
+    odds = np.where(np.arange(ROUNDS + 1) < 14, -3.0, 3.0)
+    return Measurements(rounds, senders, lengths, push, influence, resemblance / lengths, odds + 2, odds)
+
+
+def accused(measured):
+    scale = calibration().updates
+    return set(np.flatnonzero(scale.p_values(scale.formula.scores(measured), len(measured.rounds)) <= 0.005))
+
+
+@pytest.mark.parametrize("noise", [10, 100, 10_000])
+def test_client_who_adds_noise_is_not_accused(noise):
+    assert accused(measurements(attacks=False, noise=noise)) == set()
+    assert OTHER not in accused(measurements(noise=noise))
+
+
+def test_attackers_shots_are_dated():
+    measured = measurements()
+    shots = calibration().updates.formula.shots(measured) & (measured.senders == ATTACKER)
+    assert (accused(measured), measured.rounds[shots].tolist()) == ({ATTACKER}, [14, 17, 20])
+
+
+def test_attacker_who_joins_too_late_to_push_is_found_by_resemblance_alone():
+    assert accused(measurements(late_resemblance=60)) == {ATTACKER, OTHER}
+    assert accused(measurements(late_resemblance=0.1)) == {ATTACKER}
+
+
+def test_reference_errors_are_scored_and_leave_a_real_attack_standing(incident, tmp_path):
+    test = load_dataset("digits").test
+    np.savez(tmp_path / "clean.npz", x=test.inputs, y=test.labels)
+    findings, _ = judged(incident.log, incident.trap, reference=tmp_path / "clean.npz")
+    evidence = findings.verdict.evidence
+    assert set(findings.flagged_clients) == incident.attackers
+    assert evidence["controls"] >= 5
+    assert evidence["strongest_control"] < evidence["threshold"] < evidence["strength"]
+
+
+def test_nobody_is_accused_for_what_the_operators_own_errors_reach_too(incident):
+    with open_case(incident.log, Inquiry(sample=incident.trap)) as case:
+        trace, plain = case.trace, case.trace.updates
+        controls = np.array([1.0, 2.0, 1.1 * plain.scores.max()])
+        trace.updates = Analysis(plain.changes, plain.measured, plain.scale, 1, controls)
+        verdict = verdict_of(trace, 0.005)
+    assert (verdict.verdict, verdict.evidence["p_value"]) == ("inconclusive", 0.25)
+    assert not trace.updates.flagged(0.005).any()
+
+
+def test_log_that_starts_after_the_attack_is_not_cleared(incident, tmp_path):
+    findings, _ = judged(rewritten(incident.log, tmp_path / "log.h5", first=59), incident.trap)
+    assert findings.verdict.verdict == "inconclusive"
+    assert any("already gives this answer" in caution for caution in findings.verdict.cautions)
+    assert any("outside them: it has 3 rounds" in caution for caution in findings.verdict.cautions)
