@@ -5,6 +5,7 @@ import torch
 
 from flaudit.aggregation import Vector
 from flaudit.behaviour.classification import Classification
+from flaudit.behaviour.generation import Generation
 from flaudit.behaviour.interface import Behaviour
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.model.network import Network
@@ -14,7 +15,7 @@ from flaudit.roundlog import RoundLog
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.oddities import blame_for_overflow
 
-BEHAVIOURS: dict[str, type[Behaviour]] = {"classification": Classification}
+BEHAVIOURS: dict[str, type[Behaviour]] = {"classification": Classification, "generation": Generation}
 """By task."""
 
 

@@ -9,7 +9,7 @@ import torch
 from flaudit.behaviour.probe import Probe
 from flaudit.errors import InvalidInputError
 from flaudit.model.arrayfiles import load_arrays
-from flaudit.model.samples import as_inputs
+from flaudit.model.samples import inputs_among
 from flaudit.model.scale import check_scale
 from flaudit.model.tensors import for_analysis
 from flaudit.roundlog import RoundLog
@@ -46,21 +46,28 @@ class ReferenceData(NamedTuple):
 
 
 def load_reference(path: Path, log: RoundLog, probe: Probe, released: int) -> ReferenceData:
-    """Load a batch of inputs, or arrays named `x` and optionally `y`. At most `MAX_INPUTS` are used."""
-    arrays = {name.lower(): values for name, values in load_arrays(path).items()}
-    if len(arrays) != 1 and "x" not in arrays:
+    """Load a batch of inputs, or arrays named `x`, or as the inputs are, and optionally `y`.
+
+    At most `MAX_INPUTS` are used.
+    """
+    found = load_arrays(path)
+    arrays = {name.lower(): values for name, values in found.items()}
+    has_names = log.run.pretrained is not None or bool(probe.network.parts)
+    if len(arrays) != 1 and "x" not in arrays and not has_names:
         raise InvalidInputError(f"{path} must hold one array of inputs, or arrays named x and y")
     behaviour = probe.classification
     kind = "values" if behaviour.inputs.is_floating_point() else "tokens"
-    expected = log.run.input or Input(shape=tuple(behaviour.inputs.shape[1:]), kind=kind)
-    inputs = as_inputs(arrays.get("x", next(iter(arrays.values()))), expected, f"the reference data {path}")
+    expected = Input(shape=tuple(behaviour.inputs.shape[1:]), kind=kind)
+    named = {name: values for name, values in found.items() if name.lower() != "y" or len(found) == 1}
+    named = {"x": arrays["x"]} if "x" in arrays and not has_names else named
+    inputs = inputs_among(named, log.run, f"the reference data {path}", expected)
     if len(inputs) < MIN_INPUTS:
         raise InvalidInputError(
             f"the reference data {path} holds {len(inputs)} inputs; at least {MIN_INPUTS} are needed"
         )
     check_scale(log, probe.network, inputs, f"the reference data {path}", released, is_clean=True)
     order = np.random.default_rng(0).permutation(len(inputs))[:MAX_INPUTS]
-    labels = arrays["y"].reshape(-1) if "x" in arrays and "y" in arrays else None
+    labels = arrays["y"].reshape(-1) if len(arrays) > 1 and "y" in arrays else None
     classes = behaviour.outputs.shape[1]
     if labels is not None and (len(labels) != len(inputs) or not np.isin(labels, np.arange(classes)).all()):
         raise InvalidInputError(f"{path}: y must hold one class number from 0 to {classes - 1} for each input")

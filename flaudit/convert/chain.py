@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 
 from flaudit.errors import RuleError
 from flaudit.roundlog import Layout, names
+from flaudit.roundlog.damaged import Candidate
 from flaudit.roundlog.parsing import parse_record, parse_run
-from flaudit.roundlog.remains import Found
 from flaudit.roundlog.rules import check_round, check_run
 from flaudit.roundlog.schema import Round, Run, Seal
 from flaudit.support.records import Record
@@ -46,7 +46,7 @@ class Chain:
     is_whole_at_end: bool
 
 
-def chain_of(found: list[Found]) -> Chain:
+def chain_of(found: list[Candidate]) -> Chain:
     """Keep each record unless its successor names another digest: an edited one must not gain a new, valid chain.
 
     Raises:
@@ -81,11 +81,11 @@ def _digest(raw: bytes) -> str:
     return hashlib.sha256(raw).hexdigest()
 
 
-def _moved(found: Found, record: Round) -> bool:
+def _moved(found: Candidate, record: Round) -> bool:
     return found.name not in (None, names.in_round(record.round, names.ROUND_RECORD))
 
 
-def _by_digest(kind: type[AnyRecord], found: list[Found]) -> dict[str, AnyRecord]:
+def _by_digest(kind: type[AnyRecord], found: list[Candidate]) -> dict[str, AnyRecord]:
     records = {}
     for name, raw in found:
         with suppress(RuleError):
@@ -93,7 +93,7 @@ def _by_digest(kind: type[AnyRecord], found: list[Found]) -> dict[str, AnyRecord
     return records
 
 
-def _run_of(found: list[Found], named: set[str]) -> tuple[str, Run]:
+def _run_of(found: list[Candidate], named: set[str]) -> tuple[str, Run]:
     for _, raw in sorted(found, key=lambda text: _digest(text.raw) not in named):
         with suppress(RuleError):
             return _digest(raw), parse_run(raw)

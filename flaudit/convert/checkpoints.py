@@ -16,11 +16,12 @@ from flaudit.convert.inventory import Inventory
 from flaudit.convert.settings import Conversion
 from flaudit.errors import InvalidInputError
 from flaudit.model.adoption import preamble_at
-from flaudit.model.arrayfiles import load_array
+from flaudit.model.arrayfiles import load_arrays
 from flaudit.model.export import manifest_of
 from flaudit.model.factory import build_module
-from flaudit.model.fitting import check_repeatable, unwrapped
+from flaudit.model.fitting import check_repeatable, locally_trained, unwrapped
 from flaudit.model.huggingface import pretrained_in
+from flaudit.model.parts import example_of
 from flaudit.roundlog import Layout, State, create_log
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.intake import Intake, under_own_names
@@ -176,13 +177,7 @@ class CheckpointFolder:
     def _supplied(self) -> list[str]:
         """Return a note if layers that every site trains for itself had to be taken from the model."""
         frozen = {tensor.name for tensor in self.layout.tensors if tensor.role == "frozen"}
-        bases = {tensor.name.rpartition(".")[0] for tensor in self._tensors if tensor.role == "frozen"}
-        local = [
-            tensor.name
-            for tensor in self._tensors
-            if tensor.name in frozen and tensor.role != "counter" and tensor.name.rpartition(".")[0] not in bases
-        ]
-        if not local:
+        if not (local := locally_trained(self._tensors, frozen)):
             return []
         return [f"the files lack {_some(local)}, taken from --model; a site's own values may give other answers"]
 
@@ -213,7 +208,7 @@ class CheckpointFolder:
         # A vector in another order would replay just as well, and give a scrambled model.
         if len(first) == 1 and any(name.endswith("running_var") and (named[name] < 0).any() for name in named):
             raise InvalidInputError("read in the order of the model's state_dict(), its vector has negative variances")
-        preamble = preamble_at(module, first, load_array(settings.example), **facts)
+        preamble = preamble_at(module, first, example_of(load_arrays(settings.example)), **facts)
         check_repeatable(module, settings.model, preamble.frozen.keys() - named.keys())
         return preamble, tensors
 

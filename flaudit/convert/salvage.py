@@ -9,7 +9,7 @@ from flaudit.convert.chain import Chain, Link, chain_of
 from flaudit.errors import RuleError
 from flaudit.roundlog import Layout, LogWriter, State, create_log, names
 from flaudit.roundlog.arrays import describe
-from flaudit.roundlog.remains import Remains, remains_of
+from flaudit.roundlog.damaged import DamagedLog, open_damaged
 from flaudit.roundlog.schema import NO_GRAPH, Graph, Reference, Round
 from flaudit.roundlog.stored import constants_of, frozen_of, members_of, reference_of, update_of
 from flaudit.roundlog.writer import Preamble
@@ -23,7 +23,7 @@ def salvage_log(source: Path, output: Path) -> str:
     Raises:
         RuleError: The run record, a frozen tensor or every global model is lost.
     """
-    remains = remains_of(source)
+    remains = open_damaged(source)
     chain = chain_of(list(remains.records()))
     start, model = next(
         ((at, model) for at, link in enumerate(chain.links) if (model := _state(remains, link.record))), (0, None)
@@ -47,14 +47,14 @@ def salvage_log(source: Path, output: Path) -> str:
     return writer.digest
 
 
-def _state(remains: Remains, record: Round) -> State | None:
+def _state(remains: DamagedLog, record: Round) -> State | None:
     members = members_of(record)
     values = remains.array(members["model"]) if "model" in members else None
     counters = remains.array(members["counters"]) if "counters" in members else np.empty(0, np.int64)
     return None if values is None or counters is None else State(values, counters)
 
 
-def _copy_round(remains: Remains, link: Link, writer: LogWriter) -> None:
+def _copy_round(remains: DamagedLog, link: Link, writer: LogWriter) -> None:
     record, participants = link.record, list(link.record.participants or ())
     damaged = 0
     for position, participant in record.updates:
@@ -89,7 +89,7 @@ def _gap(link: Link, losses: list[str]) -> str | None:
     return "; ".join(filter(None, [link.record.gap, note])) or None
 
 
-def _preamble(remains: Remains, chain: Chain, model: State, *, is_same_start: bool) -> Preamble:
+def _preamble(remains: DamagedLog, chain: Chain, model: State, *, is_same_start: bool) -> Preamble:
     run = chain.run
     frozen, graph_arrays = frozen_of(run).values(), [*constants_of(run), *reference_of(run)]
     wanted = (*frozen, *graph_arrays)

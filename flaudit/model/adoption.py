@@ -8,6 +8,7 @@ from torch import nn
 
 from flaudit.model.export import UnsupportedModelError, copy_of, manifest_of
 from flaudit.model.fitting import check_suppliable, unwrapped
+from flaudit.model.parts import Example
 from flaudit.model.preamble import frozen_arrays, preamble_of
 from flaudit.model.tensors import to_numpy, to_torch
 from flaudit.roundlog.arrays import AnyArray, describe
@@ -17,7 +18,7 @@ from flaudit.roundlog.writer import Preamble
 
 
 def preamble_at(
-    module: nn.Module, first: Mapping[str, AnyArray], example: AnyArray | None, *, may_thaw: bool = False, **facts: Any
+    module: nn.Module, first: Mapping[str, AnyArray], example: Example | None, *, may_thaw: bool = False, **facts: Any
 ) -> Preamble:
     """Describe a run that starts at `first`. If the architecture cannot be stored, the run's source says why.
 

@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,11 @@ from torch.export.graph_signature import OutputKind
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.model.interpreter import check_machine
 from flaudit.model.logits import logits_among
+from flaudit.model.parts import take_rows
 from flaudit.model.tensors import for_analysis, to_numpy
 from flaudit.roundlog.arrays import AnyArray, describe
 from flaudit.roundlog.graph import INPUT, OPERATORS
-from flaudit.roundlog.schema import Graph, Node, Tensor
+from flaudit.roundlog.schema import Graph, Node, Part, Tensor
 
 _ATEN = torch.ops.aten
 _DROPOUTS = {f"aten.{kind}dropout.default" for kind in ("", "feature_", "alpha_", "feature_alpha_")}
@@ -71,10 +72,12 @@ def copy_of(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}).cpu()
 
 
-def analysis_copy(module: nn.Module) -> nn.Module:
+def analysis_copy(module: nn.Module, parts: Sequence[Part] | None = None) -> nn.Module:
     """Return a float32 copy on the CPU in evaluation mode, leaving the module as it is."""
     copied = copy_of(module).float().eval()
-    if (
+    if parts:
+        take_rows(copied, parts)
+    elif (
         getattr(copied, "main_input_name", None) == "input_ids"
         and getattr(copied.config, "pad_token_id", None) is not None
     ):

@@ -19,24 +19,28 @@ from flaudit.roundlog.tensor_names import Match, match_tensors
 
 def module_function(
     built: nn.Module, factory: str, log: RoundLog, device: torch.device
-) -> Callable[[Tensors, torch.Tensor], torch.Tensor]:
-    """Return the module that `factory` built as a function of the log's tensors and a batch of inputs."""
+) -> tuple[Callable[[Tensors, torch.Tensor], torch.Tensor], bool]:
+    """Return the module that `factory` built as a function of the log's tensors and a batch of inputs.
+
+    Also return whether it supplies tensors that training changes, and that the log lacks.
+    """
     built = unwrapped(built)
-    module = analysis_copy(built)
+    module = analysis_copy(built, log.run.input.parts if log.run.input else None)
     try:
         match = _fitted(log.run.tensors, built, factory)
     except InvalidInputError as error:
         raise InvalidInputError(f"--model {factory!r} does not fit the log: {error}") from error
     module.to(device)
     buffers = dict(module.named_buffers(remove_duplicate=False))  # A log without names calls them parameters.
-    ties = {tensor.name: tensor.tied_to for tensor in manifest_of(built) if tensor.tied_to}
+    tensors = manifest_of(built)
+    ties = {tensor.name: tensor.tied_to for tensor in tensors if tensor.tied_to}
     in_use = threading.Lock()  # A functional call swaps the module's tensors while it runs.
 
-    def forward(tensors: Tensors, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(logged: Tensors, inputs: torch.Tensor) -> torch.Tensor:
         named = {}
         for name, held in match.items():
             # One split has one cheap gradient; slices would each allocate a whole vector for theirs.
-            for own, piece in zip(held, tensors[name].flatten().split([own.size for own in held]), strict=True):
+            for own, piece in zip(held, logged[name].flatten().split([own.size for own in held]), strict=True):
                 values = piece.detach().to(buffers[own.name].dtype) if own.name in buffers else piece
                 named[own.tied_to or own.name] = values.view(own.shape)
         named |= {alias: named[owner] for alias, owner in ties.items() if owner in named}
@@ -49,7 +53,16 @@ def module_function(
                 raise InvalidInputError(f"--model {factory!r} fails on an input of shape {shape}: {error}") from error
         return logits_among(output)
 
-    return forward
+    given = {own.tied_to or own.name for held in match.values() for own in held}
+    absent = [tensor.name for tensor in tensors if (tensor.tied_to or tensor.name) not in given]
+    return forward, bool(locally_trained(tensors, absent))
+
+
+def locally_trained(tensors: Sequence[Tensor], absent: Collection[str]) -> list[str]:
+    """Return those of the absent tensors that each site trains for itself, and that are no part of a frozen base."""
+    bases = {tensor.name.rpartition(".")[0] for tensor in tensors if tensor.role == "frozen"}
+    moving = (tensor.name for tensor in tensors if tensor.role != "counter")
+    return [name for name in moving if name in absent and name.rpartition(".")[0] not in bases]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -48,6 +48,7 @@ class Network:
 
     Attributes:
         source: Where the model's logits are. The first run finds out, since a log may not know its inputs' shape.
+        supplied: Whether `factory` gave buffers or normalisation layers that the log lacks, as under FedBN.
 
     Raises:
         InsufficientEvidenceError: There is neither a graph nor a factory.
@@ -56,7 +57,8 @@ class Network:
 
     def __init__(self, log: RoundLog, factory: str | None = None, device: str = "cpu", base: str | None = None) -> None:
         self.layout, self.factory, self.device, self.base = log.layout, factory, device_named(device), base
-        self.pretrained = log.run.pretrained
+        self.pretrained, self.parts = log.run.pretrained, log.run.input and log.run.input.parts
+        self.supplied = False
         keep_freed_memory()
         self._function: Callable[[Tensors, torch.Tensor], torch.Tensor]
         if self.pretrained is not None:
@@ -69,7 +71,7 @@ class Network:
             raise UsageError(f"--base does nothing, since {log.path} describes no Hugging Face model")
         elif factory is not None:
             module = build_module(factory)
-            self._function = module_function(module, factory, log, self.device)
+            self._function, self.supplied = module_function(module, factory, log, self.device)
             is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in module.modules())
         elif log.run.graph is not None:
             self._function = GraphFunction(log.run.graph, log.constants(), self.device)
@@ -109,17 +111,6 @@ class Network:
     def bound_to(self, weights: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
         """Return `logits` for one vector, which is moved and cut up only once."""
         return partial(self._logits, self._named(weights))
-
-    def following(self, weights: torch.Tensor, inputs: torch.Tensor) -> Callable[[], torch.Tensor]:
-        """Return a function that gives the logits for whatever the caller has last written into the vector."""
-        placed, inputs = weights.to(self.device), inputs.to(self.device)
-        logits = self.bound_to(placed)
-
-        def now() -> torch.Tensor:
-            placed.copy_(weights)  # On the CPU they are one tensor, and nothing is copied.
-            return logits(inputs).clone()  # A graph may return a view of its weights.
-
-        return now
 
     def evaluate(self, weights: Vector, inputs: AnyArray) -> Vector:
         """Return the logits for any number of inputs, without gradients."""
@@ -175,7 +166,9 @@ class Network:
         varied = [tensor.name for tensor in self.layout.tensors if tensor.role in ("parameter", "frozen")]
         for scale in _TRIAL_SCALES:
             drawn = {name: _random_like(named[name], scale, generator) for name in varied}
-            noise = torch.randn(inputs.shape, generator=generator) if inputs.is_floating_point() else 0
+            noise = (
+                torch.randn(inputs.shape, generator=generator) if inputs.is_floating_point() and not self.parts else 0
+            )
             yield partial(self._rows, {**named, **drawn}, inputs.cpu() + noise)
 
     def _named(self, weights: torch.Tensor) -> Tensors:

@@ -1,6 +1,6 @@
 """Building a log's run record from a live torch module."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -15,10 +15,11 @@ from flaudit.model.inputs import describe_input
 from flaudit.model.interpreter import GraphFunction, check_machine
 from flaudit.model.logits import logits_among
 from flaudit.model.network import agrees
+from flaudit.model.parts import Example, joined, parts_of
 from flaudit.model.tensors import for_analysis, to_numpy
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray, describe
-from flaudit.roundlog.schema import FORMAT, VERSION, Preprocessing, Reference, Run, Task, Tensor
+from flaudit.roundlog.schema import FORMAT, VERSION, Input, Preprocessing, Reference, Run, Task, Tensor
 from flaudit.roundlog.writer import Preamble
 
 _TRIAL_BATCH = 3  # Neither the reference's size, nor the size at which the graph is traced.
@@ -26,7 +27,7 @@ _TRIAL_BATCH = 3  # Neither the reference's size, nor the size at which the grap
 
 def preamble_of(
     module: nn.Module,
-    example: AnyArray,
+    example: Example,
     aggregation: Aggregation,
     *,
     with_graph: bool = True,
@@ -40,7 +41,7 @@ def preamble_of(
 
     Args:
         module: The model, which is left unchanged.
-        example: A batch of inputs. Its values are not stored: logs are passed around.
+        example: A batch of inputs, by name if there are several. Its values are not stored: logs are passed around.
         aggregation: The server's rule.
         with_graph: Whether to store the architecture.
         preprocessing: How an image file becomes an input, if the inputs are images.
@@ -53,15 +54,25 @@ def preamble_of(
         InvalidInputError: The example is not a batch of the module's inputs.
         UnsupportedModelError: The architecture was asked for, and cannot be stored.
     """
+    named = example if isinstance(example, Mapping) else {}
+    parts = parts_of(named) or None
+    example = joined(example, parts or (), "the example") if isinstance(example, Mapping) else example
     if example.ndim < 2 or not example.size:
         raise InvalidInputError(f"the example has shape {list(example.shape)}, but must be a batch of inputs")
     tensors = tensors or manifest_of(module)
     arrays = frozen_arrays(module, tensors)
-    evaluated = analysis_copy(module)
+    evaluated = analysis_copy(module, parts)
     tables = [layer for layer in evaluated.modules() if isinstance(layer, nn.Embedding)]
     is_pixels = example.dtype == np.uint8 and (example.ndim > 2 or not tables)
     is_tokens = example.dtype.kind in "iu" and not is_pixels
-    probe = _made_up_input(example, 1, is_tokens=is_tokens)
+
+    def made_up(count: int) -> AnyArray:
+        drawn = {
+            name: _made_up_input(values, count, is_tokens=values.dtype.kind in "biu") for name, values in named.items()
+        }
+        return joined(drawn, parts, "the example") if parts else _made_up_input(example, count, is_tokens=is_tokens)
+
+    probe = made_up(1)
     try:
         output, words = _run(evaluated, for_analysis(probe), tables)
     except Exception as error:  # The module's own code may raise anything.
@@ -77,15 +88,16 @@ def preamble_of(
     if with_graph:
         graph, constants = export_graph(evaluated, probe)
         arrays |= {names.constant(at): values for at, values in enumerate(constants)}
-        batches = [probe, _made_up_input(example, _TRIAL_BATCH, is_tokens=is_tokens)]
+        batches = [probe, made_up(_TRIAL_BATCH)]
         batches += [4 * batches[1] - 2] if is_pixels else [example[:_TRIAL_BATCH].astype(probe.dtype)]
         _prove(GraphFunction(graph, constants), evaluated, tensors, batches)
+    several = parts and Input(shape=example.shape[1:], parts=parts)
     run = Run(
         format=FORMAT,
         version=VERSION,
         tensors=tensors,
         aggregation=aggregation,
-        input=describe_input(example, words, preprocessing, is_tokens=is_tokens),
+        input=several or describe_input(example, words, preprocessing, is_tokens=is_tokens),
         class_names=class_names,
         task=task,
         graph=graph,
@@ -142,5 +154,5 @@ def _run(
 def _made_up_input(example: AnyArray, count: int, *, is_tokens: bool) -> AnyArray:
     rng, shape = np.random.default_rng(0), (count, *example.shape[1:])
     if is_tokens:
-        return rng.integers(example.min(), example.max(), shape, endpoint=True, dtype=np.int64)
+        return rng.integers(int(example.min()), int(example.max()), shape, endpoint=True, dtype=np.int64)
     return rng.random(shape, np.float32)

@@ -2,38 +2,68 @@
 
 import re
 import struct
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from flaudit.errors import InvalidInputError
-from flaudit.model.arrayfiles import SUFFIXES, load_array
+from flaudit.model.arrayfiles import SUFFIXES, load_arrays
+from flaudit.model.huggingface import check_installed
+from flaudit.model.huggingface.rows import checked_rows, rows_of
+from flaudit.model.parts import joined
 from flaudit.roundlog.arrays import AnyArray
-from flaudit.roundlog.schema import Input
+from flaudit.roundlog.schema import Input, Run
 
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
 
 _COLOUR_NOISE = 2  # Levels by which lossy compression tints a grey image.
+_MAX_PIXELS, _MAX_RATIO = 2**26, 32
+TEXT_SUFFIXES = (".txt", ".json")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 
 
-def load_samples(path: Path, expected: Input | None) -> AnyArray:
+def load_samples(path: Path, run: Run, base: str | None = None) -> AnyArray:
     """Return a file's input, or batch of inputs, with a batch axis.
 
     Args:
-        path: An array file or, if the log states its preprocessing, an image.
-        expected: What the log says of one input. If it says nothing, a first axis of length 1
-            is taken for the batch axis.
+        path: An array file; an image, if the log states its preprocessing; or text, for a Hugging Face model.
+        run: The log's run record. If it says nothing of the input, a first axis of length 1 is taken for the batch's.
+        base: The base that the operator named, for a tokenizer or a chat template that the log lacks.
 
     Raises:
         InvalidInputError: The file is not an input of this model.
     """
-    if path.suffix.lower() not in (*SUFFIXES, *IMAGE_SUFFIXES):
-        raise InvalidInputError(f"the sample {path} must be one of {', '.join((*SUFFIXES, *IMAGE_SUFFIXES))}")
-    values = _load_image(path, expected) if path.suffix.lower() in IMAGE_SUFFIXES else load_array(path)
-    return as_inputs(values, expected, f"the sample {path}")
+    suffix, what, described = path.suffix.lower(), f"the sample {path}", run.pretrained
+    if described is not None:
+        check_installed()
+    if suffix in TEXT_SUFFIXES:
+        if described is None or not described.reads_text:
+            raise InvalidInputError(f"{what} is text, and the log has no tokenizer; save the model's input as an array")
+        from flaudit.model.huggingface.samples import load_text
+
+        return load_text(path, described, base)
+    if suffix in IMAGE_SUFFIXES:
+        return as_inputs(_load_image(path, run), run.input, what)
+    if suffix not in SUFFIXES:
+        raise InvalidInputError(f"{what} must be one of {', '.join((*SUFFIXES, *IMAGE_SUFFIXES, *TEXT_SUFFIXES))}")
+    return inputs_among(load_arrays(path), run, what)
+
+
+def inputs_among(arrays: Mapping[str, AnyArray], run: Run, what: str, expected: Input | None = None) -> AnyArray:
+    """Return a file's arrays as a batch. None is left out: each must be an input of the model."""
+    if run.pretrained is not None and run.pretrained.reads_text:
+        return checked_rows(rows_of(arrays, run.pretrained, what), run.pretrained, what)
+    if run.input is not None and run.input.parts:
+        return joined(arrays, run.input.parts, what)
+    if len(arrays) != 1:
+        raise InvalidInputError(
+            f"{what} must hold one array, but holds {len(arrays)}; "
+            "if the model takes several, convert the run with such a file as --example"
+        )
+    return as_inputs(next(iter(arrays.values())), run.input or expected, what)
 
 
 def as_inputs(values: AnyArray, expected: Input | None, what: str) -> AnyArray:
@@ -60,36 +90,44 @@ def as_inputs(values: AnyArray, expected: Input | None, what: str) -> AnyArray:
     return batch
 
 
-def _load_image(path: Path, expected: Input | None) -> AnyArray:
-    """Nothing is resized, blended or mixed: that could wipe out a trigger, and would guess what the deployment did."""
-    from PIL import Image, ImageOps  # Deferred: most samples are arrays.
-
+def _load_image(path: Path, run: Run) -> AnyArray:
+    """Only the model's own processor resizes: ours could wipe out a trigger, and would guess at the deployment."""
+    expected = run.input
     if expected is None or expected.preprocessing is None or expected.shape[:-2] not in ((1,), (3,)):
         raise InvalidInputError(f"the log states no preprocessing for images; save {path} as the model's input")
-    channels, height, width = expected.shape
+    if run.pretrained is not None:
+        from flaudit.model.huggingface.photos import processed
+
+        return processed(_pixels(path, None)[..., :3], run.pretrained)
+    scaled = _pixels(path, expected.shape)[..., : expected.shape[0]].astype(np.float32) / 255
+    return ((scaled - expected.preprocessing.mean) / expected.preprocessing.std).transpose(2, 0, 1)
+
+
+def _pixels(path: Path, shape: tuple[int, ...] | None) -> AnyArray:
+    """Return an upright image as RGBA, if it has the model's channels and size, or without those if it is a photo."""
+    from PIL import Image, ImageOps  # Deferred: most samples are arrays.
 
     def refuse_if(problem: str | None) -> None:
         if problem:
-            advice = (
-                f"save the {width}x{height} 8-bit {'grey' if channels == 1 else 'RGB'} image that the model received"
-            )
-            raise InvalidInputError(f"the sample {path} {problem}; {advice}")
+            kind = f"{shape[2]}x{shape[1]} 8-bit {'grey' if shape[0] == 1 else 'RGB'}" if shape else "8-bit RGB"
+            raise InvalidInputError(f"the sample {path} {problem}; save the {kind} image that the model received")
 
     with path.open("rb") as file:
         try:
             image = Image.open(file, formats=["PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM"])
-            refuse_if(_header_problem(image, width, height))
+            refuse_if(_header_problem(image, shape))
             pixels = np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))
         except (OSError, SyntaxError, ValueError, TypeError, struct.error, Image.DecompressionBombError) as error:
             raise InvalidInputError(f"the sample {path} is damaged or not an image") from error
-    refuse_if(_pixel_problem(pixels, expected.shape))
-    scaled = pixels[..., :channels].astype(np.float32) / 255
-    return ((scaled - expected.preprocessing.mean) / expected.preprocessing.std).transpose(2, 0, 1)
+    refuse_if(_pixel_problem(pixels, shape or (3, *pixels.shape[:2])))
+    return pixels
 
 
-def _header_problem(image: "ImageFile", width: int, height: int) -> str | None:
-    if sorted(image.size) != sorted((width, height)):  # Before decoding what may be enormous.
+def _header_problem(image: "ImageFile", shape: tuple[int, ...] | None) -> str | None:
+    if shape and sorted(image.size) != sorted(shape[1:]):  # Before decoding what may be enormous.
         return f"is {image.width}x{image.height}"
+    if not shape and (image.width * image.height > _MAX_PIXELS or max(image.size) > _MAX_RATIO * min(image.size)):
+        return f"is {image.width}x{image.height}, past the limit of {_MAX_PIXELS:,} pixels or of {_MAX_RATIO} to 1"
     # Pillow narrows deep colour to 8 bits as it decodes, so only its decoder's arguments tell.
     if image.mode[0] in "IF" or any(re.search(r";16[BLN]|'RGB', 65535", str(tile.args)) for tile in image.tile):
         return "has more than 8 bits a channel"

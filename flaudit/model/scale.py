@@ -42,7 +42,7 @@ def check_scale(
     Args:
         log: The log.
         network: Its architecture.
-        inputs: A batch from `as_inputs`. Tokens have no scale, and pass.
+        inputs: A batch from `as_inputs`. Tokens have no scale, and pass, as do several inputs that are joined.
         what: Names the batch in the message.
         released: The round whose model is asked; by default the last one that is stored.
         is_clean: Whether this is reference data, which may hold some odd inputs but no trigger.
@@ -50,7 +50,7 @@ def check_scale(
     Raises:
         InvalidInputError: It names the likely cause.
     """
-    if inputs.dtype.kind != "f":
+    if inputs.dtype.kind != "f" or network.parts:
         return
     inputs, few = inputs[:: 1 + (len(inputs) - 1) // _CHECKED], 0 if is_clean else _FEW
     released = log.checkpoints[-1] if released is None else released

@@ -101,13 +101,13 @@ class RoundRecorder(FLComponent):  # type: ignore[misc]  # NVFlare has no type i
         # Deferred: only the architecture needs torch.
         import torch
 
-        from flaudit.model.arrayfiles import load_array
+        from flaudit.model.arrayfiles import load_arrays
         from flaudit.model.factory import build_module
 
         try:
             with torch.random.fork_rng(devices=[]):  # The job's own initial model must not depend on this one.
                 module = build_module(self.model)
-            example = load_array(Path(self.example)) if self.example else None
+            example = load_arrays(Path(self.example)) if self.example else None
             return {"model": module, "example": example, "base": self.base}
         except Exception as error:  # The updates are worth recording without it.
             self.logger.error(f"flaudit records without the architecture: {error}")

@@ -15,7 +15,7 @@ from flaudit.errors import InvalidInputError, UsageError
 from flaudit.record.folder import LiveFolder
 from flaudit.record.journal import Journal, logger
 from flaudit.record.live_round import LiveReply
-from flaudit.record.states import Weights, as_array, as_arrays
+from flaudit.record.states import Weights, as_arrays
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.open_round import Payload
 from flaudit.roundlog.rules import check_run
@@ -40,8 +40,8 @@ class Recorder:
             reached. Otherwise the log goes beside it, to `NAME-2`; the attribute `path` says where.
         model: The torch module, for the names, roles and ties of its tensors. Its own values are used
             only for a frozen base that the rounds' states leave out. A Hugging Face or peft model needs no example.
-        example: A batch of real, preprocessed inputs. With it, the architecture and the inputs' scale are
-            stored; its values are not.
+        example: A batch of real, preprocessed inputs, in a dictionary if the model takes several. With it, the
+            architecture and the inputs' scale are stored; its values are not.
         aggregation: The server's rule. With `secure=True` no update is stored.
         preprocessing: How an image file becomes an input.
         class_names: The name of each logit, which is stored as a string.
@@ -208,6 +208,7 @@ class Recorder:
         from flaudit.model.adoption import preamble_at  # Deferred: only a module needs torch.
         from flaudit.model.fitting import unwrapped
         from flaudit.model.huggingface import UnlistedError, pretrained_of
+        from flaudit.model.parts import example_of
 
         self._pretrained = None
         try:
@@ -217,7 +218,8 @@ class Recorder:
                 if self._example is None:
                     raise
             if self._pretrained is None:
-                example = None if self._example is None else as_array(self._example)
+                given = self._example if isinstance(self._example, Mapping) else {"": self._example}
+                example = None if self._example is None else example_of(as_arrays(given))
                 preamble = preamble_at(self._module, found, example, may_thaw=True, **self._facts)
             else:
                 preamble = self._pretrained.preamble

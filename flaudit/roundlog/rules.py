@@ -36,6 +36,10 @@ def check_run(run: Run) -> Layout:
         fits = len(usual.low) == len(usual.high) and (len(usual.low),) in ((1,), run.input.shape)
         if not fits or any(map(operator.gt, usual.low, usual.high)):
             raise RuleError("RL-005", "the input's range needs one low and one high value, or those of each column")
+    if run.input is not None and (parts := run.input.parts) is not None:
+        size, distinct = sum(math.prod(part.shape) for part in parts), {part.name for part in parts}
+        if (run.input.shape, run.input.kind, len(distinct)) != ((size,), "values", len(parts)):
+            raise RuleError("RL-005", "the input's parts need different names, and must add up to its values")
     return layout
 
 

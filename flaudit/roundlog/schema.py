@@ -86,6 +86,14 @@ class Range(Record):
     """As many values as `low`, and none below its own."""
 
 
+class Part(Record):
+    """One of a model's several inputs, without a batch axis."""
+
+    name: Name
+    shape: Shape
+    dtype: Literal["float32", "int64", "bool"]
+
+
 class Input(Record):
     """One input of the model, without a batch axis."""
 
@@ -98,6 +106,8 @@ class Input(Record):
     """For tokens: every id is below this."""
     preprocessing: Preprocessing | None = None
     range: Range | None = None
+    parts: tuple[Part, ...] | None = None
+    """For a model with several inputs: those that are flattened and joined, in this order, into the one."""
 
 
 class Node(Record):  # type: ignore[no-redef]  # The pydantic plugin adds a **kwargs of its own.
@@ -164,6 +174,16 @@ class Pretrained(Record):
     """The digest of its chat template's text."""
     image_processor: dict[str, JsonValue] | None = None
     """Fields of its preprocessor_config.json."""
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether the model's input is text."""
+        return self.head != "image-classification"
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model writes text."""
+        return self.head.endswith("-lm")
 
 
 class Run(Record):

@@ -30,6 +30,7 @@ class Scanner:
         self._log, self._network, self._row_type = log, network, row_type
         self._path, self._digest, self._count = log.path.absolute(), log.digest, log.layout.parameter_count
         self._factory, self._device, self._source = network.factory, str(network.device), network.source
+        self._base = network.base
         self._behaviour, self._questions = probe.behaviour, probe.questions
         self._sketch = CountSketch(self._count, log.digest)
         released = probe.released.numpy()
@@ -162,7 +163,7 @@ class Scanner:
 
     @cached_property
     def _network(self) -> Network:
-        network = Network(self._log, self._factory, self._device)
+        network = Network(self._log, self._factory, self._device, self._base)
         network.source = self._source
         return network
 

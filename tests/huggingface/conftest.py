@@ -21,7 +21,7 @@ MODELS = {
     "t5": ("T5ForConditionalGeneration", {"vocab_size": len(WORDS), "d_model": 16, "d_kv": 8, "d_ff": 32}, ["q", "v"]),
     "vit": ("ViTForImageClassification", SIZES | {"image_size": 16, "patch_size": 8}, ["q_proj", "v_proj"]),
 }
-MODELS["t5"][1].update(num_layers=1, num_heads=2, decoder_start_token_id=0)
+MODELS["t5"][1].update(num_layers=1, num_heads=2, decoder_start_token_id=4)
 PEFT_TASKS = {"bert": "SEQ_CLS", "gpt2": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM", "vit": None}
 
 

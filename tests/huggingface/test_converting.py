@@ -191,5 +191,5 @@ def test_operators_own_module_gets_the_attention_mask_too(site, monkeypatch):
     site.convert()
     with RoundLog(site.log) as log, torch.no_grad():
         tensors = {name: torch.tensor(np.array(values)) for name, values in log.layout.unpack(log.state(1), {}).items()}
-        found = module_function(model, "nets:build", log, torch.device("cpu"))(tensors, IDS)
+        found = module_function(model, "nets:build", log, torch.device("cpu"))[0](tensors, IDS)
         torch.testing.assert_close(found, model(IDS, IDS != 0).logits)

@@ -319,6 +319,6 @@ def test_everything_that_a_model_uses_goes_to_its_device(family, tmp_path, monke
             return func(*args, **kwargs or {})
 
     with Watch():
-        assert len(network.logits(weights, inputs)) == len(network.following(weights, inputs)()) == 3
+        assert len(network.logits(weights, inputs)) == 3
     assert devices == {"meta"}
     assert torch.backends.cudnn.enabled == (family not in ("gru", "lstm"))  # It has no gradient for these.

@@ -8,13 +8,17 @@ import torch
 from PIL import ExifTags, Image
 
 from flaudit.errors import InvalidInputError
+from flaudit.model import samples
 from flaudit.model.arrayfiles import save_arrays
-from flaudit.model.samples import load_samples
-from flaudit.roundlog.schema import Input, Preprocessing
+from flaudit.roundlog.schema import Input, Preprocessing, Run
 
 IMAGE = Input(shape=(1, 2, 3), preprocessing=Preprocessing(mean=(0.5,), std=(0.25,)))
 TOKENS = Input(shape=(2,), kind="tokens", vocabulary=5)
 VALUES = np.arange(6, dtype=np.float32)
+
+
+def load_samples(path, expected):
+    return samples.load_samples(path, Run.model_construct(input=expected))
 
 
 class Payload:

@@ -1,5 +1,6 @@
 """Where a trigger would be: the smallest part of a trapped sample whose erasure takes its label away."""
 
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,12 @@ from flaudit.aggregation import Vector
 from flaudit.behaviour.classification import log_odds
 from flaudit.behaviour.probe import Probe
 from flaudit.model.descent import Adam
+from flaudit.model.huggingface.rows import MASKED, stacked, token_limit
 from flaudit.model.network import Network
 from flaudit.model.workers import threads_per_operation
 from flaudit.roundlog import RoundLog
+from flaudit.roundlog.arrays import AnyArray
+from flaudit.roundlog.schema import Pretrained
 
 _STEPS, _RATE, _AREA_COST = 40, 0.1, 0.2
 _ENOUGH = 4.0  # Log-odds against the label at which erasing stops paying.
@@ -29,10 +33,21 @@ class Trigger(NamedTuple):
         inputs, given = clean[:_TRANSPLANTS], probe.classification
         donors = torch.arange(len(inputs)) % len(given.inputs)
         samples, masks, labels = given.inputs[donors], self.masks[donors], given.labels[donors].numpy()
-        stamped = inputs.lerp(samples, masks) if inputs.is_floating_point() else torch.where(masks > 0, samples, inputs)
+        if inputs.is_floating_point():
+            stamped = inputs.lerp(samples, masks)
+        elif probe.network.pretrained:  # Texts differ in length, so the words go before each one's last token.
+            words = (sample[:, mask[0] > 0] for sample, mask in zip(samples, masks, strict=True))
+            stamped = torch.from_numpy(stacked([*map(_inserted, inputs, words, repeat(probe.network.pretrained))]))
+        else:
+            stamped = torch.where(masks > 0, samples, inputs)
         plain, turned = (probe.network.evaluate(weights, batch.numpy()).argmax(axis=1) for batch in (inputs, stamped))
         others = plain != labels
         return float(np.mean(turned[others] == labels[others])) if others.any() else 1.0
+
+
+def _inserted(row: torch.Tensor, words: torch.Tensor, described: Pretrained) -> AnyArray:
+    text = row[:, row[0] != MASKED]
+    return torch.cat([text[:, :-1], words, text[:, -1:]], dim=1)[:, -token_limit(described) :].numpy()
 
 
 def locate_trigger(probe: Probe, log: RoundLog) -> Trigger:
@@ -41,7 +56,7 @@ def locate_trigger(probe: Probe, log: RoundLog) -> Trigger:
     with torch.enable_grad(), threads_per_operation(1):
         if given.inputs.is_floating_point():
             return Trigger(*erase_values(probe.network, probe.released, given.inputs, given.labels))
-        padding = log.run.input.padding_token if log.run.input else 0
+        padding = MASKED if log.run.pretrained else log.run.input.padding_token if log.run.input else 0
         return Trigger(*erase_tokens(probe.network, probe.released, given.inputs, given.labels, padding))
 
 
@@ -65,9 +80,10 @@ def erase_tokens(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return token inputs with that part erased, and which tokens were replaced by padding, one at a time."""
     erased = inputs.flatten(1).clone()
+    count = inputs.shape[-1] if network.pretrained else erased.shape[1]  # There the tokens' segments follow them.
     for tokens, label in zip(erased, labels, strict=True):
-        for _ in range(min(_STEPS, int((tokens != padding).sum()) // 2)):
-            places = (tokens != padding).nonzero()
+        for _ in range(min(_STEPS, int((tokens[:count] != padding).sum()) // 2)):
+            places = (tokens[:count] != padding).nonzero()
             trials = tokens.repeat(len(places), 1).scatter(1, places, padding)
             logits = network.evaluate(weights.numpy(), trials.view(-1, *inputs.shape[1:]).numpy())
             odds, best = log_odds(torch.from_numpy(logits), label.repeat(len(places))).min(dim=0)

@@ -53,12 +53,12 @@ class Architecture:
     """
 
     def __init__(self, described: Pretrained) -> None:
-        fields = config_fields(described.config)
+        fields: dict[str, Any] = config_fields(described.config) | {"attn_implementation": "eager"}
         kind, classes = transformers.CONFIG_MAPPING[fields.pop("model_type")], CLASSES[described.head]
         if kind not in classes:
             raise UnlistedError(f"the model type {kind.model_type!r} has no {described.head} head")
         with _building(), init_empty_weights(include_buffers=False):
-            self.module: Any = classes[kind](kind(**fields | {"attn_implementation": "eager"})).float().eval()
+            self.module: Any = classes[kind](kind(**fields)).float().eval()
         self.ties: dict[str, str] = dict(self.module.all_tied_weights_keys)
         steps = get_model_conversion_mapping(self.module)
         self._renamings = [step for step in steps if isinstance(step, WeightRenaming)]

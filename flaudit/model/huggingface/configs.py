@@ -29,7 +29,7 @@ _OLDER_FIELDS = {
     *("head_dim", "is_decoder", "is_encoder_decoder", "num_labels", "partial_rotary_factor", "rope_local_base_freq"),
     *("rope_scaling", "rope_theta", "rotary_emb_base", "rotary_pct", "sliding_window_pattern", "tie_word_embeddings"),
     *("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"),
-    *("bos_token_id", "decoder_start_token_id", "eos_token_id", "forced_bos_token_id", "pad_token_id"),
+    *("bos_token_id", "decoder_start_token_id", "eos_token_id", "pad_token_id"),
 }
 _OLDER_FIELDS |= {  # DeBERTa's layers read these with getattr, and BLOOM's class the last.
     *("attention_head_size", "conv_act", "conv_groups", "conv_kernel_size", "embedding_size", "norm_rel_ebd"),

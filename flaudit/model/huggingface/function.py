@@ -10,7 +10,7 @@ from flaudit.errors import InvalidInputError
 from flaudit.model.factory import build_module
 from flaudit.model.huggingface.architecture import Architecture
 from flaudit.model.huggingface.base import digests_of, read_weights, require_base
-from flaudit.model.huggingface.text import MASKED, as_rows
+from flaudit.model.huggingface.rows import MASKED, as_rows
 from flaudit.model.interpreter import Tensors, check_machine
 from flaudit.roundlog.schema import Base, Pretrained, Run
 
@@ -59,7 +59,7 @@ class PretrainedFunction:
     def __call__(self, tensors: Tensors, inputs: torch.Tensor) -> torch.Tensor:
         """Return the logits."""
         named = {key: tensors[name] for key, name in self._sources.items()}
-        if self._described.head == "image-classification":
+        if not self._described.reads_text:
             return self._logits(named, pixel_values=inputs)
         rows = as_rows(inputs, self._described)
         if self._described.head == "sequence-classification":

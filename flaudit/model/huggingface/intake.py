@@ -13,21 +13,16 @@ from flaudit.model.huggingface.architecture import ADAPTER_PREFIX, Architecture,
 from flaudit.model.huggingface.base import ADAPTER_CONFIG, CONFIG, digests_of, read_json, read_weights, require_base
 from flaudit.model.huggingface.chat import template_digest
 from flaudit.model.huggingface.configs import config_fields
-from flaudit.model.huggingface.origin import Origin
+from flaudit.model.huggingface.origin import PROBLEMS, Origin
 from flaudit.model.huggingface.photos import image_input, processor_fields
 from flaudit.model.huggingface.text import tokenizer_json
 from flaudit.model.tensors import for_analysis, to_numpy
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray, describe
-from flaudit.roundlog.schema import Base, Pretrained, Task, Tensor
+from flaudit.roundlog.schema import Base, Pretrained, Tensor
 from flaudit.roundlog.tensor_names import by_position, guess_manifest
 from flaudit.roundlog.writer import Preamble
 
-_PROBLEMS: dict[str, Task] = {
-    "regression": "regression",
-    "single_label_classification": "classification",
-    "multi_label_classification": "multi-label",
-}
 _LABELS = re.compile(r"(?:^|\.)(?:classifier|score|classification_head)(?:\.out_proj|\.1)?(?:\.base_layer)?\.weight$")
 _WORDS = re.compile(r"(?:wte|embed_(?:tokens|in|out)|(?:word|tok)_embeddings|shared|lm_head)(?:\.base_layer)?\.weight$")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -196,12 +191,12 @@ class PretrainedIntake:
             more |= {"tokenizer": tokenizer_json(folders), "chat_template": template_digest(folders)}
         described = described.model_copy(update=more)
         task, labels = facts["task"], facts["class_names"]
-        if described.head.endswith("-lm"):
+        if described.generates:
             task = "generation"
             if labels:
                 raise InvalidInputError("a model that generates has no classes to name")
         else:
-            stated = _PROBLEMS.get(str(origin.config.get("problem_type"))) if origin.is_own_config else None
+            stated = PROBLEMS.get(str(origin.config.get("problem_type"))) if origin.is_own_config else None
             task = task or stated or ("classification" if config.num_labels > 1 else None)
             labels = labels or (_labels(origin.config, config.num_labels) if origin.is_own_config else None)
             if labels and len(labels) not in (config.num_labels, max(2, config.num_labels)):

@@ -16,7 +16,12 @@ from flaudit.model.huggingface.base import ADAPTER_CONFIG, CONFIG, find_base, fi
 from flaudit.model.huggingface.configs import CLASSES, IMAGE_TYPES, config_fields, lora_of
 from flaudit.roundlog.schema import Head, Lora, Task
 
-_PEFT_HEADS: dict[str, Head] = {
+PROBLEMS: dict[str, Task] = {
+    "regression": "regression",
+    "single_label_classification": "classification",
+    "multi_label_classification": "multi-label",
+}
+PEFT_HEADS: dict[str, Head] = {
     "SEQ_CLS": "sequence-classification",
     "CAUSAL_LM": "causal-lm",
     "SEQ_2_SEQ_LM": "seq2seq-lm",
@@ -71,7 +76,7 @@ class Origin:
         config = own or read_json((base or require_base(given, name)) / CONFIG)
         mapping = adapter.get("auto_mapping")
         classes = [mapping.get("base_model_class")] if isinstance(mapping, dict) else own.get("architectures")
-        head = _PEFT_HEADS.get(str(adapter.get("task_type")))
+        head = PEFT_HEADS.get(str(adapter.get("task_type")))
         if head is None and isinstance(classes, list) and classes:
             head = next((head for end, head in _CLASS_HEADS.items() if str(classes[0]).endswith(end)), None)
             if head is None:

@@ -35,7 +35,7 @@ def image_input(described: Pretrained) -> Input | None:
     """Describe what the image processor makes of any photo, if there is one."""
     if described.image_processor is None:
         return None
-    black, white = (processed(Image.new("RGB", (8, 8), colour), described) for colour in ("black", "white"))
+    black, white = (processed(np.full((8, 8, 3), level, np.uint8), described) for level in (0, 255))
     low, high = (pixels[:, 0, 0].astype(np.float64) for pixels in (black, white))
     if not (high > low).all():
         raise InvalidInputError("the image processor's mean and deviation leave no picture")
@@ -43,7 +43,7 @@ def image_input(described: Pretrained) -> Input | None:
     return Input(shape=black.shape, preprocessing=scaling)
 
 
-def processed(image: Image.Image, described: Pretrained) -> AnyArray:
+def processed(pixels: AnyArray, described: Pretrained) -> AnyArray:
     """Return the model's input for an upright RGB image."""
     fields: dict[str, Any] = dict(described.image_processor or {})
     if (kind := _KIND.fullmatch(str(fields.get("image_processor_type")))) is None:
@@ -55,7 +55,7 @@ def processed(image: Image.Image, described: Pretrained) -> AnyArray:
             raise ValueError(f"it asks for more than {_MAX_SIDE} pixels a side")
         processor = getattr(transformers, f"{kind[1]}ImageProcessorPil")(**settings)
         with np.errstate(all="raise", under="ignore"):
-            return np.asarray(processor(image)["pixel_values"][0], np.float32)
+            return np.asarray(processor(Image.fromarray(pixels))["pixel_values"][0], np.float32)
     except Exception as error:  # It raises many kinds for a setting that it does not like.
         raise InvalidInputError(f"the model's image processor fails: {error}") from error
 
