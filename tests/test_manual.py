@@ -49,7 +49,9 @@ def test_page_lists_exactly_the_commands_options(page):
 @pytest.mark.parametrize("page", COMMANDS)
 def test_page_names_every_choice(page):
     choices = {choice for kind in get_type_hints(COMMANDS[page].callback).values() for choice in choices_of(kind)}
-    assert choices <= set(re.findall(r"[\w-]+", sections_of(page)["OPTIONS"]))
+    text = sections_of(page)["OPTIONS"]
+    text += sections_of("flaudit")["SHARED OPTIONS"] * (".BR --task" in text)
+    assert choices <= set(re.findall(r"[\w-]+", text))
 
 
 def test_main_page_explains_exactly_the_options_that_others_only_list():

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from flaudit.behaviour.claim import Claim
 from flaudit.behaviour.interface import Behaviour
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.model.network import Network
@@ -22,7 +23,7 @@ class Classification(Behaviour):
         InsufficientEvidenceError: The model returns probabilities that are too certain to measure.
     """
 
-    def __init__(self, network: Network, released: torch.Tensor, inputs: torch.Tensor) -> None:
+    def __init__(self, network: Network, released: torch.Tensor, inputs: torch.Tensor, claim: Claim = Claim()) -> None:
         super().__init__(network, released, inputs)
         self.labels = self.outputs.argmax(dim=1)
         if network.source in ("log", "log-odds") and not self._has_gradient(network, released):

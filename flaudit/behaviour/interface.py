@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from flaudit.behaviour.claim import Claim
 from flaudit.model.network import Network
 from flaudit.roundlog.schema import Run
 
@@ -20,13 +21,14 @@ class Behaviour(ABC):
         network: The architecture.
         released: The weights of the model under inquiry.
         inputs: A batch.
+        claim: What the user says of them, for the tasks that need it.
 
     Attributes:
         inputs: The batch.
         outputs: What the released model gives for it.
     """
 
-    def __init__(self, network: Network, released: torch.Tensor, inputs: torch.Tensor) -> None:
+    def __init__(self, network: Network, released: torch.Tensor, inputs: torch.Tensor, claim: Claim = Claim()) -> None:
         self.inputs = inputs
         self.outputs = self.bind(network, released)()
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from flaudit.aggregation import Vector
+from flaudit.behaviour.claim import Claim
 from flaudit.behaviour.classification import Classification
 from flaudit.behaviour.generation import Generation
 from flaudit.behaviour.interface import Behaviour
@@ -27,11 +28,13 @@ class Probe:
         network: Its architecture.
         samples: A batch of inputs.
         released: The round of the model under inquiry.
+        claim: What the user says of the samples.
         is_pooled: Whether the samples make one question, whose numbers are their means. Otherwise each is its own.
 
     Attributes:
         network: The architecture.
         released: The released model's weights.
+        task: As the claim or the log says, or else classification.
         behaviour: What that model did.
         questions: How many there are.
 
@@ -40,14 +43,23 @@ class Probe:
     """
 
     def __init__(
-        self, log: RoundLog, network: Network, samples: AnyArray, released: int, *, is_pooled: bool = True
+        self,
+        log: RoundLog,
+        network: Network,
+        samples: AnyArray,
+        released: int,
+        claim: Claim = Claim(),
+        *,
+        is_pooled: bool = True,
     ) -> None:
         self.network, self.released = network, for_analysis(log.model(released))
         self.questions = 1 if is_pooled else len(samples)
-        if (task := log.run.task or "classification") not in BEHAVIOURS:
-            raise InsufficientEvidenceError(f"the log's task is {task}, which this version cannot trace")
+        claim = claim.about(log.run)
+        self.task = task = claim.task or "classification"
+        if task not in BEHAVIOURS:
+            raise InsufficientEvidenceError(f"the task is {task}, which this version cannot trace")
         with torch.no_grad(), threads_per_operation(1):
-            self.behaviour = BEHAVIOURS[task](network, self.released, for_analysis(samples))
+            self.behaviour = BEHAVIOURS[task](network, self.released, for_analysis(samples), claim)
         if not self.behaviour.outputs.isfinite().all():
             raise InsufficientEvidenceError(
                 f"the model of round {released} gives outputs that are not finite{blame_for_overflow(log, released)}; "

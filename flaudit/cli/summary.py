@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from flaudit.cli.terminal import table
 from flaudit.findings import Findings
+from flaudit.findings.answers import said
 from flaudit.findings.omissions import omissions_of, unlisted_cautions
 from flaudit.findings.schema import ClientFinding, Edited, Metric, Repair, Sample, Similarity
 from flaudit.report.naming import Naming
@@ -36,10 +37,8 @@ def summarise(findings: Findings, naming: Naming = Naming(), first: Sequence[tup
 
 def _facts(findings: Findings, naming: Naming) -> Iterator[tuple[str, str]]:
     yield "Log", f"{naming.path(findings.header.log.path)} ({findings.header.log.digest[:19]}...)"
-    for sample in findings.of(Sample)[:_MAX_ROWS]:
-        name = f" ({sample.class_name})" if sample.class_name not in (None, str(sample.label)) else ""
-        answer = f"says {sample.label}{name} with {sample.confidence:.0%} confidence"
-        yield "Sample", f"{naming.path(sample.path)}: the model of round {sample.released} {answer}"
+    for sample in map(naming.sample, findings.of(Sample)[:_MAX_ROWS]):
+        yield "Sample", f"{sample.path}: the model of round {sample.released} {said(sample)}"
     if findings.step("detect-rounds") is not None:
         yield "Attack rounds", spans(findings.flagged_rounds) or "none found"
     if findings.step("attribute") is not None and not findings.flagged_clients:

@@ -8,6 +8,7 @@ from pydantic import JsonValue
 
 from flaudit.compliance.audit import STATUSES, Point, Result
 from flaudit.compliance.law import LAW
+from flaudit.findings.answers import quoted, said
 from flaudit.findings.schema import Repair
 from flaudit.report.blocks import Block, Cell, Heading, Items, Paragraph, Table
 from flaudit.report.content import Incident, Report
@@ -28,6 +29,7 @@ def document(report: Report, figures: Sequence[Block]) -> Iterator[Block]:
     """Yield the whole document."""
     yield from opening(report)
     yield Heading("Evidence")
+    yield from _question(report.incident)
     yield from _strength(report.incident)
     yield from figures
     if report.incident.repair:
@@ -54,6 +56,16 @@ def concerned(point: Point) -> str:
 
 def _rounds(numbers: Sequence[int]) -> str:
     return f"round{'s' * (len(numbers) > 1)} {spans(numbers, MAX_NAMES)}"
+
+
+def _question(incident: Incident) -> Iterator[Block]:
+    """A classifier's label is on the first page, and needs no more."""
+    if any(sample.answer is not None or sample.text is not None for sample in incident.samples):
+        rows: list[list[str | Cell]] = [
+            [Cell(sample.path, [] if sample.text is None else [quoted(sample.text)]), f"It {said(sample)}."]
+            for sample in incident.samples[:MAX_ROWS]
+        ]
+        yield Table({"What was asked": 50, "What the released model does": 50}, rows)
 
 
 def _strength(incident: Incident) -> Iterator[Block]:

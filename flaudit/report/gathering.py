@@ -61,7 +61,7 @@ def _incident(facts: Facts, naming: Naming) -> Incident:
         evidence={
             name: value for name, value in (verdict.evidence if verdict else {}).items() if isinstance(value, float)
         },
-        samples=[sample.model_copy(update={"path": naming.path(sample.path)}) for sample in findings.of(Sample)],
+        samples=list(map(naming.sample, findings.of(Sample))),
         attack_rounds=facts.attack_rounds,
         first_attack_at=times[0],
         last_attack_at=times[-1],
@@ -132,7 +132,7 @@ def _named_step(step: Step, naming: Naming) -> Step:
         if key == "clients" and isinstance(value, list):
             return list(naming.clients(map(str, value)))
         # Any other text may be a path or a pattern with an id in it.
-        return value if key in ("method", "rounds") or not isinstance(value, str | list | dict) else _WITHHELD
+        return value if key in ("method", "rounds", "task") or not isinstance(value, str | list | dict) else _WITHHELD
 
     params = {key: named(key, value) for key, value in step.params.items()}
     return step.model_copy(update={"params": params}) if naming.is_pseudonymous else step

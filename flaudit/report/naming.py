@@ -13,6 +13,7 @@ from flaudit.errors import FlauditError, InsufficientEvidenceError, RuleError
 
 if TYPE_CHECKING:
     from flaudit.findings.omissions import Omission
+    from flaudit.findings.schema import Sample
     from flaudit.roundlog import RoundLog
 
 # Messages quote whatever they take from an input, except a manifest's keys.
@@ -48,6 +49,12 @@ class Naming:
     def detail(self, omission: "Omission") -> str:
         """Return why something was not judged, unless that quotes a path."""
         return "(withheld)" if self.is_pseudonymous and omission.reason == "no-test-data" else omission.detail
+
+    def sample(self, sample: "Sample") -> "Sample":
+        """Return a sample's record for the report. Its text, and a reply, may be somebody's own words."""
+        private = ("text", "answer") if sample.task == "generation" else ("text",)
+        withheld = {name: "(withheld)" for name in private if self.is_pseudonymous and getattr(sample, name)}
+        return sample.model_copy(update={"path": self.path(sample.path), **withheld})
 
     def path(self, path: Path | str) -> str:
         """Return a file's name in the report."""

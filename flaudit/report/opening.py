@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from flaudit.compliance.clocks import Clock, State
+from flaudit.findings.answers import said
 from flaudit.report.blocks import Banner, Block, Cell, Heading, Items, Paragraph, Table
 from flaudit.report.content import Incident, Outcome, Report, Suspect
 from flaudit.support.wording import clock_time, counted, listed, spans
@@ -61,7 +62,10 @@ def summary_of(report: Report) -> str:
     if incident.verdict == "not-investigated":
         return "The log was checked against the rules below. That does not clear the model."
     sentences = [incident.reason]
-    if samples := incident.samples:
+    if (samples := incident.samples) and samples[0].answer is not None:
+        subject = f"the first of {len(samples)} trapped samples" if samples[1:] else "the trapped sample"
+        sentences.insert(0, f"For {subject}, the model of round {samples[0].released} {said(samples[0])}.")
+    elif samples:
         labels = listed(
             list(dict.fromkeys(f"\u201c{sample.class_name or sample.label}\u201d" for sample in samples)), 3
         )

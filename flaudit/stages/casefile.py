@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from flaudit.behaviour.claim import Claim
 from flaudit.cluster import cluster_executor
 from flaudit.errors import InsufficientEvidenceError, UsageError
 from flaudit.findings import Findings
@@ -44,6 +45,8 @@ class CaseFile:
         inquiry: What was asked.
         samples: The SHA-256 and the path of each sample file.
         released: The round of the model under inquiry.
+        claim: What the user says of the samples, now or earlier in the stream.
+        base: Where a Hugging Face model's base is, likewise.
     """
 
     def __init__(self, findings: Findings, log: RoundLog, inquiry: Inquiry) -> None:
@@ -65,17 +68,29 @@ class CaseFile:
             raise InsufficientEvidenceError(f"the log holds no global model for round {self.released}")
         if self.released - min(log.rounds) > MAX_ROUNDS:
             raise InsufficientEvidenceError(f"the rounds' numbers span more than the limit of {MAX_ROUNDS:,}")
+        asked = step.params if (step := findings.step("similarity")) else {}
+        self._recorded_claim = claim = Claim.recorded(asked)
+        if set(self.samples) != {sample.sha256 for sample in recorded}:
+            claim = Claim(claim.task)  # What was expected of other samples says nothing about these.
+        self.claim = claim.amended(inquiry.task, inquiry.expected, inquiry.answer)
+        task = self.claim.about(log.run).task
+        if inquiry.label is not None and task not in (None, "classification"):
+            raise UsageError(f"--label is for classification, but the task is {task}")
+        if inquiry.base is not None and log.run.pretrained is None:
+            raise UsageError(f"--base does nothing, since {log.path} describes no Hugging Face model")
+        self.base = inquiry.base or (base if isinstance(base := asked.get("base"), str) else None)
 
     @property
     def is_new_question(self) -> bool:
-        """Whether the stream's results, if it has any, are about other samples or another model."""
+        """Whether the stream's results, if it has any, are about other samples, another model or another claim."""
         recorded = dict.fromkeys((sample.sha256, sample.released) for sample in self.findings.of(Sample))
-        return list(recorded) != [(digest, self.released) for digest in self.samples]
+        is_alike = list(recorded) == [(digest, self.released) for digest in self.samples]
+        return not is_alike or self.claim.key != self._recorded_claim.key
 
     @property
     def inputs(self) -> list[Path | None]:
         """The files that no output may replace."""
-        return [self.log.path, *self.samples.values(), self.inquiry.reference]
+        return [self.log.path, *self.samples.values(), self.inquiry.reference, self.claim.file]
 
     def add(self, command: str, params: Mapping[str, object], results: Iterable[Finding]) -> None:
         """Append a step and its results. A verdict among them gets the stream's cautions."""
@@ -106,8 +121,8 @@ class CaseFile:
 
         # Not `threads`, which must change no byte of a repaired model.
         self._held.enter_context(threads_per_operation(usable_cpus()))
-        batches, network = self.batches, Network(self.log, self.inquiry.model, self.inquiry.device)
-        probe = Probe(self.log, network, np.concatenate(list(batches.values())), self.released)
+        batches, network = self.batches, Network(self.log, self.inquiry.model, self.inquiry.device, self.base)
+        probe = Probe(self.log, network, np.concatenate(list(batches.values())), self.released, self.claim)
         for digest, batch in batches.items():
             check_scale(self.log, network, batch, f"the sample {self.samples[digest]}", self.released)
         return probe
@@ -149,7 +164,7 @@ class CaseFile:
         count = max(1, _GRADIENT_VALUES // self.log.layout.size)
         for batch in (inputs[at : at + count] for at in range(0, len(inputs), count)):
             file = self._open_scan([describe(batch).sha256, with_resemblance], len(batch))
-            probe = Probe(self.log, self.probe.network, batch, self.released, is_pooled=False)
+            probe = Probe(self.log, self.probe.network, batch, self.released, self.claim, is_pooled=False)
             self._fill(file, probe, with_resemblance=with_resemblance)
             yield Scan(self.log, self._stretches, file.rows)
 
@@ -185,7 +200,8 @@ class CaseFile:
         folder, count = self.inquiry.cache_dir or default_folder(), self._stretches[-1].rows.stop
         if folder.resolve().is_relative_to(self.log.path.resolve()):
             raise UsageError(f"the cache {folder} would change the input {self.log.path}; choose another --cache-dir")
-        file = ScanFile(folder, self.log, [calibration().version, *key, self.released, factory], count, questions)
+        question = [calibration().version, *key, self.released, factory, *self.claim.key]
+        file = ScanFile(folder, self.log, question, count, questions)
         return self._held.enter_context(closing(file))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from flaudit.findings import Findings
+from flaudit.findings.answers import tested
 from flaudit.findings.omissions import omissions_of
 from flaudit.findings.schema import Caution, Sample, Skipped, Verdict
 from flaudit.roundlog import RoundLog
@@ -58,13 +59,14 @@ def evidence_cautions(log: RoundLog, replayed: Replayed, *, has_own_tensors: boo
 
 
 def cautioned(verdict: Verdict, findings: Findings) -> Verdict:
-    """Return any method's verdict with every caution in the stream. What could not be checked is never cleared."""
-    cautions = findings.of(Caution)
-    if len({(sample.label, sample.class_name) for sample in findings.of(Sample)}) > 1:
-        text = "The samples get different labels, and can mask each other. One run for each label would settle it."
+    """Return any method's verdict with what it tested and every caution. What was not checked is never cleared."""
+    cautions, samples, reason = findings.of(Caution), findings.of(Sample), verdict.reason
+    if len({(sample.label, sample.class_name, sample.fault) for sample in samples}) > 1:
+        kind = "label" if samples[0].task is None else "wrong answer"
+        text = f"The samples get different {kind}s, and can mask each other. One run for each {kind} would settle it."
         cautions.append(Caution(text=text, forbids_clearing=True))
     texts = [*(caution.text for caution in cautions), *(omission.detail for omission in omissions_of(findings))]
     changes: dict[str, object] = {"cautions": tuple(dict.fromkeys([*texts, *(verdict.cautions or ())])) or None}
     if verdict.verdict == "no-evidence" and (bars := [caution for caution in cautions if caution.forbids_clearing]):
-        changes |= {"verdict": "inconclusive", "reason": f"Nothing stands out, but that clears nobody. {bars[0].text}"}
-    return verdict.model_copy(update=changes)
+        changes["verdict"], reason = "inconclusive", f"Nothing stands out, but that clears nobody. {bars[0].text}"
+    return verdict.model_copy(update=changes | {"reason": f"{reason} {tested(samples)}".strip()})

@@ -7,7 +7,7 @@ import numpy as np
 
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.findings import Findings
-from flaudit.findings.schema import Finding, Measures, Push, Sample, Similarity
+from flaudit.findings.schema import Caution, Finding, Measures, Push, Sample, Similarity
 from flaudit.methods.influence.calibration import METHOD
 from flaudit.scan.rows import Scan
 from flaudit.stages.casefile import CaseFile, open_case
@@ -43,16 +43,28 @@ def _run(case: CaseFile) -> None:
     _check_label(case, samples)
     scan, log = case.scan, case.log
     cautions = evidence_cautions(log, scan.replay(), has_own_tensors=False)
-    params = {"released": case.released, "model": case.inquiry.model, "scan": METHOD}
+    params = {"released": case.released, "model": case.inquiry.model, "scan": METHOD, **case.claim.params}
+    params |= {"base": case.base} if case.base else {}
     skipped = chain(missing_seal(log), unjudged(scan), recorded_doubts(log, case.released))
-    case.add("similarity", params, chain(samples, _series(scan), _pushes(scan), skipped, cautions))
+    case.add(
+        "similarity", params, chain(samples, _series(scan), _pushes(scan), skipped, _task_cautions(case), cautions)
+    )
 
 
 def _samples(case: CaseFile) -> Iterator[Sample]:
     answers = case.probe.behaviour.answers(case.log.run)
+    task = {} if case.probe.task == "classification" else {"task": case.probe.task}
     digests = [digest for digest, batch in case.batches.items() for _ in range(len(batch))]
     for digest, answer in zip(digests, answers, strict=True):
-        yield Sample(path=str(case.samples[digest]), sha256=digest, released=case.released, **answer)
+        yield Sample(path=str(case.samples[digest]), sha256=digest, released=case.released, **task, **answer)
+
+
+def _task_cautions(case: CaseFile) -> Iterator[Caution]:
+    if case.probe.task != "classification":
+        yield Caution(
+            text=f"The p-values were calibrated on classifiers only. For {case.probe.task} they are a guide, and "
+            "innocent clients may be named more often than they say."
+        )
 
 
 def _check_label(case: CaseFile, samples: list[Sample]) -> None:

@@ -11,6 +11,7 @@ HEADER = {"type": "header", "format": "flaudit-findings", "version": "1.0", "log
 ROUND = {"type": "round", "round": 40, "flagged": True, "score": 61.2}
 CLIENT = {"type": "client", "client": "17", "flagged": True, "score": 88.0, "rounds": [40]}
 MEASURES = {"cosine": 0.9, "euclidean": 0.2, "jensen_shannon": 0.05}
+NUMBER = {"type": "sample", "path": "row.npy", "sha256": DIGEST, "task": "regression", "released": 62}
 
 
 def step(command: str) -> dict:
@@ -56,6 +57,11 @@ def build(valid: Path, invalid: Path) -> None:
         valid / "header-only": ended(HEADER),
         valid / "windows": b"\xef\xbb\xbf" + whole.replace(b"\n", b"\r\n"),
         valid / "newer-minor": ended(HEADER | {"version": "1.7"}, {"type": "x-note"}, ROUND | {"later": 1}),
+        valid / "regression": ended(
+            HEADER | {"version": "1.1"},
+            step("similarity") | {"params": {"task": "regression", "expected": "120"}},
+            NUMBER | {"answer": "310", "expected": "120", "fault": "too high"},
+        ),
         valid / "accepted-edit": ended(*CASE, edited),
         valid / "rerun": ended(*CASE, step("detect-rounds"), {"type": "verdict", "verdict": "no-evidence"}),
         invalid / "FS-001_not-json": ended(HEADER, b"round 40 is flagged"),
@@ -68,6 +74,7 @@ def build(valid: Path, invalid: Path) -> None:
         invalid / "FS-003_cut-line": whole[: len(whole) // 2],
         invalid / "FS-004_edited": whole.replace(b'"17"', b'"18"'),
         invalid / "FS-005_numeric-client": ended(HEADER, CLIENT | {"client": 17}),
+        invalid / "FS-005_no-answer": ended(HEADER, NUMBER),
         invalid / "FS-006_second-header": ended(HEADER, HEADER),
         invalid / "FS-006_early-end": ended(ended(HEADER).rstrip(), ROUND),
     }
