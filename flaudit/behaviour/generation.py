@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from flaudit.behaviour.claim import Claim
 from flaudit.behaviour.classification import compare_logits, log_odds
 from flaudit.behaviour.interface import Behaviour
 from flaudit.errors import InsufficientEvidenceError, InvalidInputError, UsageError
@@ -26,7 +27,7 @@ class Generation(Behaviour):
         network: The architecture.
         released: The weights of the model under inquiry.
         inputs: A batch of prompts, each of which may come with its reply.
-        answer: The reply or its start, for all of them. The default is the start of the greedy reply.
+        claim: Its answer is the reply or its start, for all of them. The default is the start of the greedy reply.
 
     Attributes:
         inputs: The prompts with their replies, in the model's own tokens.
@@ -35,9 +36,8 @@ class Generation(Behaviour):
         InsufficientEvidenceError: The released model does not give that reply.
     """
 
-    def __init__(
-        self, network: Network, released: torch.Tensor, inputs: torch.Tensor, answer: str | None = None
-    ) -> None:
+    def __init__(self, network: Network, released: torch.Tensor, inputs: torch.Tensor, claim: Claim = Claim()) -> None:
+        answer = claim.answer
         if network.pretrained is None or not network.pretrained.generates:
             raise InsufficientEvidenceError("generation needs the log of a Hugging Face model, made without --model")
         if answer is not None and not answer.strip():

@@ -107,7 +107,7 @@ class CaseFile:
         """The inputs in each sample file, by its SHA-256."""
         from flaudit.stages.samples import load_batches
 
-        return load_batches(self.samples, self.log)
+        return load_batches(self.samples, self.log, self.base)
 
     @cached_property
     def probe(self) -> "Probe":

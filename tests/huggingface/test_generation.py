@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from flaudit.behaviour.claim import Claim
 from flaudit.behaviour.generation import Generation
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.model.huggingface.rows import stacked
@@ -34,7 +35,7 @@ def test_reply_is_the_one_that_the_library_generates(site, kind):
             assert answer["answer"] == network.tokenizer.decode(logits.argmax(dim=1).tolist()) != ""
             assert float(score) == pytest.approx(float((logits.amax(dim=1) - logits.mean(dim=1)).mean()), abs=1e-3)
         start = " ".join(answers[0]["answer"].split()[:2])
-        (given,) = Generation(network, weights, rows[:1], f" {start}\n").answers(log.run)
+        (given,) = Generation(network, weights, rows[:1], Claim(answer=f" {start}\n")).answers(log.run)
         assert (given["text"], given["answer"]) == ("b c d", start)
         with pytest.raises(InsufficientEvidenceError, match=f"reply starts '{start}.*quantised"):
-            Generation(network, weights, rows[:1], f"{start} zebra")
+            Generation(network, weights, rows[:1], Claim(answer=f"{start} zebra"))
