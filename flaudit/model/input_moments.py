@@ -76,7 +76,7 @@ class Moments(NamedTuple):
     Attributes:
         size: Their root mean square.
         sign: Near 1 if they are seldom negative, and below 0 if they often are.
-        is_size_known: False if Adam or added noise could have given this size whatever the inputs were.
+        is_size_known: False if Adam, added noise or averaging could have given this size whatever the inputs were.
         direction: That of the dense layer's mean input, with length 1.
     """
 
@@ -117,8 +117,8 @@ def _from_statistics(log: RoundLog, weights: Vector, layer: Layer, statistics: t
 def _from_updates(log: RoundLog, weights: Vector, first: Layer, dense: Layer | None) -> Moments:
     spans = _spans(log, weights, first.weight, first.bias)
     dense_spans = _spans(log, weights, dense.weight, dense.bias) if dense else []
-    estimates, directions = [], []
-    for update in _some_updates(log) if spans or dense_spans else ():
+    estimates, directions, stored = [], [], log.rounds.stored_until(max(log.rounds))
+    for update in _some_updates(log, stored) if spans or dense_spans else ():
         if spans:
             rows, steps = _steps(update, spans)
             size = np.sqrt((rows**2).mean(axis=1).sum() / (steps @ steps))
@@ -133,14 +133,15 @@ def _from_updates(log: RoundLog, weights: Vector, first: Layer, dense: Layer | N
         return Moments(direction=direction)
     (_, least, _), (size, _, reach), (_, most, _) = np.quantile(finite, [0.25, 0.5, 0.75], axis=0)
     sign = float(np.clip(0, least, most))  # Only as far as most updates agree.
+    if not stored:  # In a global step the clients' bias steps cancel, and what is left may have any size or sign.
+        return Moments(size, max(sign, 0), direction=direction)
     # Adam and noise move all tensors about equally far, which gives a size near 1. A bias that a normalisation
     # cancels gives an enormous one, but no sign. A layer that hardly moves is dead.
     return Moments(size, sign, bool(sign > 0.8 if size > 5 else 0.01 < reach < 0.6), direction)
 
 
-def _some_updates(log: RoundLog) -> Iterator[Vector]:
+def _some_updates(log: RoundLog, stored: int) -> Iterator[Vector]:
     """Yield a few updates from all over the log or, if it has none, a few steps of the global model."""
-    stored = log.rounds.stored_until(max(log.rounds))
     for index in np.linspace(0, stored - 1, min(stored, _UPDATES), dtype=int).tolist():
         number, position, _ = next(log.rounds.updates_from(index))
         yield log.update(number, position)

@@ -80,7 +80,7 @@ def _stated_range(log: RoundLog, network: Network, released: int) -> tuple[AnyAr
     # An example may itself have lacked its scaling, and must not then turn real inputs away.
     ramp = np.resize(np.linspace(0, 1, 6), (1, *described.shape))
     mistake = next(_against_training(log, network, (low + (high - low) * ramp).astype(np.float32), released, _FEW))
-    is_credible = mistake in (None, Mistake.SIGNED, Mistake.NORMALISED)
+    is_credible = mistake in (None, Mistake.SIGNED)
     return (low, high, "the example that the log was written with") if is_credible else None
 
 
@@ -105,8 +105,6 @@ def _against_training(
     trace = Trace(network, weights, inputs)
     usual = estimate_moments(log, weights, trace)
 
-    is_never_negative = usual.sign > 0.9 and usual.is_size_known and not 0.6 < usual.size < 5
-
     def is_untamed(at: int, values: AnyArray) -> bool:
         """Training on such inputs would have shrunk their logits, or at least not have grown them."""
         at_first = np.ptp(network.evaluate(log.model(log.checkpoints[0]), inputs[at, None]))
@@ -125,20 +123,14 @@ def _against_training(
         distance = abs(values) / (10 * np.fmax(usual.size, 0.5))
         is_foreground = (values != 0) & (values > values.min())  # The model itself may have shifted the zeros.
         is_far = _are_columns_far(values, distance, few) if is_table else _is_most(distance[is_foreground] > 1)
-        is_black = abs(values).max() <= 1 and np.mean(values < -0.99) > 0.25  # Hardly any other scale gives that.
-        is_signed = values.max() > 0 and (is_black or _is_signed_image(values, 0.3))  # Or it may just be dark.
         if is_far and (usual.is_size_known or is_untamed(at, values)):
             yield _named(inputs[at], Mistake.COLUMNS if is_table else Mistake.LARGE)
         elif usual.is_size_known and _is_tiny(values, usual.size):
             yield Mistake.SMALL
-        elif values.size < _MIN_PIXELS:
-            yield None
-        elif is_signed and unsigned_lead(at) > (0.1 if is_black else 0.3):
+        elif values.max() > 0 and _is_signed_image(values, 0.3) and unsigned_lead(at) > 0.2:
             yield Mistake.SIGNED
-        elif is_never_negative and _is_bulk_outside(values, -values / max(1, values.max())):
-            yield _named(inputs[at], Mistake.NORMALISED)
         else:
-            yield Mistake.PLAIN if usual.sign < -0.3 and _is_plain_image(values) else None
+            yield Mistake.PLAIN if usual.sign < -0.5 and _is_plain_image(values) else None
 
 
 def _is_most(flags: AnyArray) -> bool:

@@ -116,6 +116,7 @@ def checker(tmp_path_factory):
         *((build, "unit", {}, "signed", "-1 to 1") for build in (mlp, conv, batchnorm)),
         (mlp, "unit", {"is_adam": True}, "bytes", "0 to 255"),
         (mlp, "unit", {"is_adam": True}, "signed", "-1 to 1"),
+        (mlp, "unit", {"has_updates": False}, "bytes", "0 to 255"),
         (mlp, "unit", {"has_updates": False}, "signed", "-1 to 1"),
         (mlp, "unit", {}, "tiny", "too small"),
         (mlp, "signed", {}, "unit", "without the normalisation"),
@@ -177,6 +178,21 @@ def test_reference_data_may_hold_an_odd_row_but_no_unscaled_column(checker):
     rows[:, 3] = ROWS[:100, 3]
     with pytest.raises(InvalidInputError, match="columns"):
         check(rows, is_clean=True)
+
+
+@pytest.mark.parametrize(("scale", "ratio"), [("unit", -0.3), ("bytes", 0.3)])
+def test_global_steps_alone_turn_no_real_input_away(tmp_path, scale, ratio):
+    """Clients' bias steps cancel in their mean, so its weights can move by any multiple of what is left."""
+    model, preamble = exported(mlp, PIXELS.shape[1:])
+    tensors = {name: values.numpy().copy() for name, values in model.state_dict().items()}
+    with create_log(tmp_path / "log", preamble) as writer:
+        for number in range(4):
+            writer.commit(number, writer.layout.pack(tensors))
+            step = np.float32(np.random.default_rng(number).normal(0, 1e-4, 32))
+            tensors["1.bias"] += step
+            tensors["1.weight"] += ratio * step[:, None]
+    with RoundLog(tmp_path / "log") as log:
+        check_scale(log, Network(log), SCALES[scale](PIXELS[:8]), "the sample")
 
 
 def test_the_operators_own_module_is_checked_like_a_graph(tmp_path):
