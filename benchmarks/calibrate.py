@@ -8,6 +8,7 @@ It writes flaudit/methods/influence/calibration.json. A rerun resumes; with --se
 import pickle
 from collections.abc import Iterable, Sequence
 from itertools import product
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,11 +25,12 @@ from flaudit.methods.influence import calibration
 from flaudit.methods.influence.calibration import Calibration, Formula, Scale
 from flaudit.methods.influence.statistic import Measurements
 from flaudit.simulation.run import TOOK
+from flaudit.stages.settings import DEFAULT_ALPHA
 from flaudit.support.outputs import write_whole
-from flaudit.support.records import rounded
 
 _TRAPS = 3
 _KINDS = {"updates": None, "steps": 1}
+_ACCOMPLICE_GRID = np.geomspace(2, 0.1, 60).round(2).tolist()
 _DATING_GRID = np.geomspace(0.5, 16, 11), np.arange(0, 0.8, 0.1), np.arange(0, -2.1, -0.5)
 
 
@@ -75,20 +77,30 @@ def measure(archive: Archive, seeds: Iterable[int]) -> dict[str, list[Example]]:
     return examples
 
 
-def fit(examples: Sequence[Example]) -> Formula:
-    """Fit the exponents, then the rule for accomplices, then the one for dates."""
-    formula = Formula(exponents=_exponents(examples), dating=(0, 0, 0))
-    leaders = np.array([formula.strengths(example.measured).max() for example in examples])
-    clean = leaders[[not example.rounds for example in examples]]
-    found = [
-        example
-        for example, strength in zip(examples, leaders, strict=True)
-        if example.rounds and strength > np.quantile(clean, 0.99)
+def fit(exponents: dict[str, float], tuning: Sequence[Example], held_out: Sequence[Example]) -> Scale:
+    """Fit the rule for dates on the tuning attacks that are found, and take the p-values from the held-out runs."""
+    formula = Formula(exponents=exponents, dating=(0, 0, 0))
+    clean = scale_of(formula, [example for example in held_out if not example.rounds])
+    bar = clean.threshold(DEFAULT_ALPHA, 1)
+    found = [example for example in tuning if example.rounds and formula.strengths(example.measured).max() > bar]
+    rules = [
+        formula.model_copy(update={"dating": tuple(np.round(rule, 2).tolist())}) for rule in product(*_DATING_GRID)
     ]
-    if len(found[0].attackers) > 1:
-        formula = formula.model_copy(update={"accomplice": _accomplice(formula, found, np.quantile(clean, 0.99))})
-    rules = [formula.model_copy(update={"dating": tuple(map(rounded, rule))}) for rule in product(*_DATING_GRID)]
-    return max(rules, key=lambda rule: sum(round_f1(rule, example) for example in found[::_TRAPS]))
+    formula = max(rules, key=lambda rule: sum(round_f1(rule, example) for example in found[::_TRAPS]))
+    return scale_of(formula.model_copy(update={"accomplice": _accomplice_factor(formula, held_out, bar)}), held_out)
+
+
+def _accomplice_factor(formula: Formula, held_out: Sequence[Example], bar: float) -> float:
+    """Return the largest with which bystanders take half of alpha. The other half is for a wrong leading suspect."""
+    for factor in _ACCOMPLICE_GRID:
+        named, rule = [], formula.model_copy(update={"accomplice": factor})
+        for example in filter(attrgetter("rounds"), held_out):
+            scores = rule.scores(example.measured)
+            is_bystander = ~example.attackers & (np.arange(len(scores)) != rule.strengths(example.measured).argmax())
+            named.append((scores[is_bystander] > bar).any())
+        if np.mean(named) <= DEFAULT_ALPHA / 2:
+            break
+    return factor
 
 
 def round_f1(formula: Formula, example: Example) -> float:
@@ -109,37 +121,17 @@ def scale_of(formula: Formula, examples: Sequence[Example]) -> Scale:
     return Scale(formula=formula, nulls={name: sorted(scores) for name, scores in nulls.items()}, most_changes=most)
 
 
-def _coefficients(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return LogisticRegression(C=10, solver="newton-cholesky").fit(np.log(features), labels).coef_[0]
-
-
-def _exponents(examples: Sequence[Example]) -> dict[str, float]:
+def fit_exponents(examples: Sequence[Example]) -> dict[str, float]:
     """Regress attack or no attack on the leading suspect's factors. Who leads depends on the fit, so it is repeated."""
     names = list(examples[0].measured.factors)
     factors = [np.transpose(list(example.measured.factors.values())) for example in examples]
     powers = np.array([float(name in ("standing", "taught")) for name in names])
-    scale = powers.copy()
+    scale, is_attack = powers.copy(), [bool(example.rounds) for example in examples]
     for _ in range(3):
         leaders = np.array([rows[(np.log(rows) @ powers).argmax()] for rows in factors])
-        powers = _coefficients(leaders, np.array([bool(example.rounds) for example in examples]))
+        powers = LogisticRegression(C=10, solver="newton-cholesky").fit(np.log(leaders), is_attack).coef_[0]
     # Any power of a strength ranks alike. This one makes it a weighted geometric mean of `standing` and `taught`.
     return dict(zip(names, (powers / (powers @ scale)).round(2).tolist(), strict=True))
-
-
-def _accomplice(formula: Formula, found: Sequence[Example], bar: float) -> tuple[float, float, float]:
-    """Regress guilt on all but the leader. The factor puts 99.5% of the highest bystanders below the bar."""
-    features, guilt = [], []
-    for example in found:
-        strengths = formula.strengths(example.measured)
-        rows = np.transpose([strengths, example.measured.resemblances, np.full_like(strengths, strengths.max())])
-        features.append(rows[strengths < strengths.max()])
-        guilt.append(example.attackers[strengths < strengths.max()])
-    powers = _coefficients(np.concatenate(features), np.concatenate(guilt))
-    powers = (powers / powers[0]).round(2)
-    highest = [
-        (rows[~guilty] ** powers).prod(axis=1).max(initial=0) for rows, guilty in zip(features, guilt, strict=True)
-    ]
-    return float(f"{bar / np.quantile(highest, 0.995):.2g}"), *powers[1:].tolist()
 
 
 def main() -> None:
@@ -149,7 +141,8 @@ def main() -> None:
         measure(archive, arguments.seeds)
         return
     tuning, held_out = measure(archive, TUNING_SEEDS), measure(archive, CALIBRATION_SEEDS)
-    scales = {kind: scale_of(fit(tuning[kind]), held_out[kind]) for kind in _KINDS}
+    exponents = fit_exponents(tuning["updates"])
+    scales = {kind: fit(exponents, tuning[kind], held_out[kind]) for kind in _KINDS}
     sizes = np.array(
         [(len(example.attackers), example.measured.rounds[-1], example.parameters) for example in held_out["updates"]]
     )

@@ -23,8 +23,8 @@ class Formula(Record):
 
     exponents: dict[str, float]
     """Of the factors of a sender's strength."""
-    accomplice: tuple[float, float, float] = (1.0, 0.0, 0.0)
-    """For all but the leading suspect: a factor, and the exponents of resemblance and of the leader's strength."""
+    accomplice: float = 1.0
+    """The factor that puts the other senders' scores on the scale of the leading suspect's."""
     dating: tuple[float, float, float]
     """For the bar that an attacker's change must pass: a factor, and the exponents of its highest z and of length."""
 
@@ -36,12 +36,12 @@ class Formula(Record):
     def scores(self, measured: Measurements) -> Numbers:
         """Return each sender's score. The leading suspect's is its strength, and nobody's is higher.
 
-        A real attack makes everyone's updates look unusual. So the others are marked down by the leader's strength,
-        and up by their resemblance to the leader's updates, which also finds those who joined too late to push.
+        Beside a real attack the question is only who shares in it. The others are scored by how far they stand out, and
+        by how much they resemble the leader, which also finds those who joined too late to push.
         """
-        strengths, (factor, of_resemblance, of_leader) = self.strengths(measured), self.accomplice
-        top = strengths.max()
-        beside = factor * strengths * measured.resemblances**of_resemblance * top**of_leader
+        strengths, standing = self.strengths(measured), measured.factors["standing"]
+        top, unusual = strengths.max(), standing / measured.factors["usual"]
+        beside = self.accomplice * unusual**2 * measured.resemblances / standing.max()
         scores: Numbers = np.where(strengths == top, top, beside.clip(max=top))
         return scores
 

@@ -6,7 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from flaudit.scan.changes import Indices, Mask, Numbers
+from flaudit.scan.changes import Indices, Mask, Numbers, evenly
 
 DAMPING = 0.05
 """No direction counts as rarer than this share of its layer's mean variance."""
@@ -19,6 +19,9 @@ _TAIL = 0.05
 _LEAST_SPREAD = 0.01  # Logits. A majority of idle updates must not make any real one look extreme.
 _USUAL = 0.25  # The quantile that stands for honest work, even if most of a group attacks.
 _MIN_PEERS = 3
+_MAX_OPPOSITE = 15.0  # Or an attacker could hide behind one huge update against the answer.
+_REMOTE = -4.0  # Log-odds. Among thousands of classes, all learning starts from far below this.
+_SPLITS = 64  # Trying every one would take quadratic time.
 
 
 @dataclass(frozen=True)
@@ -82,17 +85,27 @@ class Measurements:
 
     @cached_property
     def factors(self) -> dict[str, Numbers]:
-        """For each sender, the four numbers that its strength is a product of."""
+        """For each sender, the numbers of which its strength is a product. None is below 1."""
         senders, odds = self.senders, self.log_odds[np.isfinite(self.log_odds)]
         # A sender who adds noise stands out in both directions, and is measured by its own lower tail.
         noise = (quantile_by(self.influence_z, senders, _USUAL) / NormalDist().inv_cdf(_USUAL)).clip(min=1.0)
-        contest = 1 + max(0.0, self.scores[-1] - odds[-1])
+        # An ordinary error is a near thing: it comes and goes, and another answer stays close to it.
+        mean_fall = -np.diff(odds).clip(max=0).sum() / max(1, len(odds) - 1)
+        wavering = (1 + mean_fall) * (1 + max(0.0, self.scores[-1] - odds[-1]))
         return {
             "standing": 1 + strongest_sums(self.z, senders) / noise,
             "taught": 1 + strongest_sums((self.push + self.influence) / self.pace, senders) / noise,
             "usual": 1 + quantile_by(self.push_z, senders, _USUAL).clip(min=0),
-            "climb": np.full(len(noise), max(1.0, odds[-1] - odds.min()) / contest),
+            "climb": np.full(len(noise), 1 + largest_step(odds.clip(min=_REMOTE))),
+            "wavering": np.full(len(noise), wavering),
+            "opposite": np.full(len(noise), min(_MAX_OPPOSITE, 1 + strongest_sums(-self.z, senders).max())),
         }
+
+
+def largest_step(series: Numbers) -> float:
+    """Return the most by which the median after some point exceeds the median before it, or else 0."""
+    splits = evenly(np.arange(1, len(series)), _SPLITS)
+    return max([0.0, *(float(np.median(series[at:]) - np.median(series[:at])) for at in splits)])
 
 
 def least_pushing(push: Numbers, senders: Indices) -> Mask:
