@@ -30,7 +30,7 @@ from flaudit.support.outputs import write_whole
 
 _TRAPS = 3
 _KINDS = {"updates": None, "steps": 1}
-_ACCOMPLICE_GRID = np.geomspace(2, 0.1, 60).round(2).tolist()
+_ACCOMPLICE_GRID = np.geomspace(1, 0.05, 40).round(2).tolist()
 _DATING_GRID = np.geomspace(0.5, 16, 11), np.arange(0, 0.8, 0.1), np.arange(0, -2.1, -0.5)
 
 
@@ -87,20 +87,24 @@ def fit(exponents: dict[str, float], tuning: Sequence[Example], held_out: Sequen
         formula.model_copy(update={"dating": tuple(np.round(rule, 2).tolist())}) for rule in product(*_DATING_GRID)
     ]
     formula = max(rules, key=lambda rule: sum(round_f1(rule, example) for example in found[::_TRAPS]))
-    return scale_of(formula.model_copy(update={"accomplice": _accomplice_factor(formula, held_out, bar)}), held_out)
+    factor = _accomplice_factor(formula, [*tuning, *held_out], bar)
+    return scale_of(formula.model_copy(update={"accomplice": factor}), held_out)
 
 
-def _accomplice_factor(formula: Formula, held_out: Sequence[Example], bar: float) -> float:
-    """Return the largest with which bystanders take half of alpha. The other half is for a wrong leading suspect."""
+def _accomplice_factor(formula: Formula, examples: Sequence[Example], bar: float) -> float:
+    """Return half of the factor with which bystanders take half of alpha; the rest is for a wrong leading suspect.
+
+    The margin costs under a point of F1, and protects bystanders in federations unlike these.
+    """
     for factor in _ACCOMPLICE_GRID:
         named, rule = [], formula.model_copy(update={"accomplice": factor})
-        for example in filter(attrgetter("rounds"), held_out):
+        for example in filter(attrgetter("rounds"), examples):
             scores = rule.scores(example.measured)
             is_bystander = ~example.attackers & (np.arange(len(scores)) != rule.strengths(example.measured).argmax())
             named.append((scores[is_bystander] > bar).any())
         if np.mean(named) <= DEFAULT_ALPHA / 2:
             break
-    return factor
+    return factor / 2
 
 
 def round_f1(formula: Formula, example: Example) -> float:

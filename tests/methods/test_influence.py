@@ -89,6 +89,15 @@ def test_every_client_has_a_p_value_and_alpha_alone_decides(incident):
     assert findings.verdict.evidence["calibration"] == calibration().version
 
 
+def test_verdict_can_be_recomputed_from_its_own_numbers(incident):
+    findings, clients = judged(incident.log, incident.trap)
+    exponents, evidence = calibration().updates.formula.exponents, findings.verdict.evidence
+    for numbers in (evidence, *(client.evidence for client in clients.values())):
+        product = np.prod([numbers[name] ** power for name, power in exponents.items()])
+        assert numbers["strength"] == pytest.approx(product, rel=1e-3)
+    assert evidence["strength"] == findings.accused[0].evidence["strength"] == findings.accused[0].score
+
+
 def test_alpha_beyond_the_calibration_is_refused(incident):
     with pytest.raises(UsageError, match=r"--alpha must be at least .* federations"):
         attribute(incident.log, Inquiry(sample=incident.trap), Judgement(alpha=0.0001))

@@ -41,7 +41,7 @@ class Formula(Record):
         """
         strengths, standing = self.strengths(measured), measured.factors["standing"]
         top, unusual = strengths.max(), standing / measured.factors["usual"]
-        beside = self.accomplice * unusual**2 * measured.resemblances / standing.max()
+        beside = self.accomplice * (unusual * measured.resemblances) ** 2 / standing.max()
         scores: Numbers = np.where(strengths == top, top, beside.clip(max=top))
         return scores
 

@@ -100,10 +100,13 @@ def _by_updates(trace: Trace, attack_rounds: Collection[int], alpha: float) -> I
         shots[int(changes.senders[at])].append(trace.scan.update(changes.rows[at]))
     counts = np.bincount(changes.senders)
     strongest = np.lexsort((measured.z, changes.senders))[np.cumsum(counts) - 1]
-    scores = analysis.scores.tolist()
-    for sender in sorted(range(len(counts)), key=lambda at: (at not in shots, -scores[at], changes.clients[at])):
+    scores, strengths = analysis.scores.tolist(), analysis.strengths.tolist()
+    numbers = {"strength": analysis.strengths, **measured.factors, "resemblance": measured.resemblances}
+    for sender in sorted(
+        range(len(counts)), key=lambda at: (at not in shots, -scores[at], -strengths[at], changes.clients[at])
+    ):
         own, at = shots.get(sender, []), strongest[sender]
-        factors = {name: rounded(values[sender]) for name, values in measured.factors.items()}
+        factors = {name: rounded(values[sender]) for name, values in numbers.items()}
         facts = {"strongest_round": int(changes.rounds[at]), "updates": int(counts[sender])}
         yield ClientFinding(
             client=changes.clients[sender],
@@ -112,10 +115,7 @@ def _by_updates(trace: Trace, attack_rounds: Collection[int], alpha: float) -> I
             p_value=rounded(analysis.p_values[sender]),
             rounds=sorted({shot.round for shot in own}),
             attempts=sorted({shot.round for shot in own if shot.sender.status == "rejected"}) or None,
-            evidence=factors
-            | {"resemblance": rounded(measured.resemblances[sender])}
-            | _evidence(analysis, at)
-            | facts,
+            evidence=factors | _evidence(analysis, at) | facts,
         )
 
 

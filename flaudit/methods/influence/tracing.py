@@ -40,6 +40,11 @@ class Analysis:
     controls: Numbers
 
     @cached_property
+    def strengths(self) -> Numbers:
+        """Each sender's own strength. The highest is the leading suspect's."""
+        return self.scale.formula.strengths(self.measured)
+
+    @cached_property
     def scores(self) -> Numbers:
         """Each sender's score."""
         return self.scale.formula.scores(self.measured)

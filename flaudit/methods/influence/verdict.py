@@ -86,7 +86,7 @@ def _cautions(trace: Trace) -> Iterator[str]:
 
 
 def _evidence(analysis: Analysis, alpha: float) -> dict[str, JsonValue]:
-    leader = analysis.scores.argmax()
+    leader = analysis.strengths.argmax()
     numbers = {
         "strength": analysis.scores[leader],
         "threshold": analysis.scale.threshold(alpha / analysis.tests, len(analysis.changes)),
