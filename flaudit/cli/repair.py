@@ -14,7 +14,7 @@ from flaudit.support.outputs import together
 def repair(
     source: Input = None,
     *,
-    model_out: Annotated[Path, typer.Option(help="The repaired model: .safetensors, .pt or .npz.")],
+    model_out: Annotated[Path, typer.Option(help="The repaired model: .safetensors, .pt, .npz or a folder.")],
     inquiry: Inquiry,
     judgement: Judgement,
     remedy: Remedy,

@@ -32,4 +32,9 @@ def load_weights(path: Path, log: RoundLog) -> AnyArray:
     """Return a model's file as a vector of this log."""
     from flaudit.model.arrayfiles import load_arrays  # Deferred: it needs torch.
 
-    return log.layout.pack(load_arrays(path)).values
+    arrays = load_arrays(path)
+    if log.run.pretrained is not None:
+        from flaudit.model.huggingface.saving import under_logged_names
+
+        arrays = under_logged_names(arrays, log.run, log.run.pretrained)
+    return log.layout.pack(arrays).values

@@ -42,10 +42,11 @@ def investigate(
         force: Whether to replace the results of an earlier investigation.
     """
     folder = Path(output)
-    stream, model, page = outputs = [folder / name for name in (FINDINGS_NAME, MODEL_NAME, REPORT_NAME)]
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file; the output of an investigation is a folder")
     with discreet_errors(pseudonymise=audit.pseudonymise), open_case(source, inquiry) as case:
+        model_name = MODEL_NAME if case.log.run.pretrained is None else Path(MODEL_NAME).stem
+        stream, model, page = outputs = [folder / name for name in (FINDINGS_NAME, model_name, REPORT_NAME)]
         declaration = declaration_of(audit, case.log)
         inputs = [*case.inputs, *declaration.files, path_of(source)]
         check_outputs(outputs if folder.exists() else [folder], inputs, force=force)

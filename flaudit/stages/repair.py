@@ -42,7 +42,7 @@ def repair(
 
     Args:
         source: A log, or findings.
-        model_out: A `.safetensors`, `.pt` or `.npz` file.
+        model_out: A `.safetensors`, `.pt` or `.npz` file; for a Hugging Face model, also a folder, with no suffix.
         inquiry: The question.
         judgement: The false-alarm rate, and an analyst's overrides.
         remedy: The method.
@@ -50,10 +50,13 @@ def repair(
     """
     refuse_idle(inquiry, judgement, remedy)
     model_out = Path(model_out)
-    check_suffix(model_out, MODEL_SUFFIXES)
+    if model_out.suffix:
+        check_suffix(model_out, MODEL_SUFFIXES)
     if remedy.method == "distil" and inquiry.reference is None:
         raise UsageError("--method distil needs --reference")
     with open_case(source, inquiry) as case:
+        if case.log.run.pretrained is None:
+            check_suffix(model_out, MODEL_SUFFIXES)
         check_outputs([model_out], [*case.inputs, path_of(source)], force=force)
         if model_out.suffix.lower() == ".npz" and any(tensor.dtype == "bfloat16" for tensor in case.log.run.tensors):
             raise UsageError(f"{model_out} cannot hold this model's bfloat16 tensors; use .safetensors or .pt")
@@ -67,10 +70,17 @@ def run_repair(case: CaseFile, model_out: Path, remedy: Remedy) -> None:
     """Run the stage on a case whose attackers are known. The output has been checked."""
     record, weights = attempt_repair(case, remedy)
     if weights is not None:
-        counters = case.log.state(case.released).counters
+        log = case.log
+        state = log.layout.unpack(State(weights, log.state(case.released).counters), log.frozen())
         with publishing(model_out) as partial:
-            save_arrays(partial, case.log.layout.unpack(State(weights, counters), case.log.frozen()))
-            record = record.model_copy(update={"path": str(model_out), "sha256": file_sha256(partial)})
+            if model_out.suffix or log.run.pretrained is None:
+                save_arrays(partial, state)
+                name = ""
+            else:
+                from flaudit.model.huggingface.saving import save_folder  # Deferred: only such a log has the libraries.
+
+                name = save_folder(partial, log.run, log.run.pretrained, state, case.probe.network.base).name
+            record = record.model_copy(update={"path": str(model_out / name), "sha256": file_sha256(partial / name)})
     case.add("repair", {"method": remedy.method, "reference": case.reference_sha256, **remedy.options()}, [record])
 
 

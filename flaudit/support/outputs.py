@@ -13,6 +13,10 @@ from pathlib import Path
 
 from flaudit.errors import UsageError
 
+_MODEL_MEMBERS = {
+    *("adapter_config.json", "adapter_model.safetensors"),
+    *("config.json", "model.safetensors", "preprocessor_config.json", "tokenizer.json"),
+}
 _LOG_MEMBERS = {"run.json", "seal.json", "run", "rounds", ".DS_Store"}
 # On a shared disk, another machine's lock may not show here, so each machine clears only its own scratch folders.
 _SCRATCH_PREFIX = f".flaudit-{hashlib.sha256(os.fsencode(os.uname().nodename)).hexdigest()[:8]}-"
@@ -223,16 +227,17 @@ def _check_not_recording(folder: Path) -> None:
 def _check_replaceable(target: Path) -> None:
     if target.is_dir():
         _check_not_recording(target)
-    if target.is_dir() and not _is_empty_or_log(target):
+    if target.is_dir() and not _is_only_an_output(target):
         raise UsageError(f"{target} is a folder that holds other files; choose another place")
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise UsageError(f"{target} is not a regular file; choose another place")
 
 
-def _is_empty_or_log(folder: Path) -> bool:
+def _is_only_an_output(folder: Path) -> bool:
     # Replacing a folder deletes all of it, and other programs write a run.json too.
     members = {path.name for path in folder.iterdir()}
-    return not members or {"run.json", "rounds"} <= members <= _LOG_MEMBERS
+    is_model = members <= _MODEL_MEMBERS and any(name.endswith(".safetensors") for name in members)
+    return not members or is_model or {"run.json", "rounds"} <= members <= _LOG_MEMBERS
 
 
 def _overlap(first: Path, second: Path) -> bool:

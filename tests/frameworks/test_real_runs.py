@@ -166,6 +166,22 @@ def test_flower_legacy_server(shell, background):
     check_trained_on(shell)
 
 
+def test_flower_with_lora(shell, background):
+    port = free_port()
+    server = background(sys.executable, "flower_lora.py", f"127.0.0.1:{port}", "server")
+    wait_for(port, server)
+    background(sys.executable, "flower_lora.py", f"127.0.0.1:{port}")
+    assert server.wait(600) == 0
+    Path("trap.txt").write_text("b c z")
+    shell("flaudit investigate log --sample trap.txt -o case")
+    findings = read_findings("case/findings.jsonl")
+    with RoundLog("log") as log:
+        sites = {entry.client: entry.metrics["site"] for entry in log.rounds[1].participants}
+        assert log.frozen() == {}
+    assert ([sites[client] for client in findings.flagged_clients], findings.flagged_rounds) == ([2], [6])
+    assert Path("case/repaired/adapter_config.json").exists()
+
+
 def test_nvflare_simulator(shell, background):
     assert background(sys.executable, "nvflare_job.py").wait(1200) == 0
     investigate(shell, "fixed.pt", lambda one: int(one.client.removeprefix("site-")) - 1)

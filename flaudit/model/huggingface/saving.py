@@ -55,3 +55,11 @@ def save_folder(
         (folder / name).write_text(json.dumps(fields, indent=2) + "\n")
     save_arrays(folder / weights, named)
     return folder / weights
+
+
+def under_logged_names(saved: Mapping[str, AnyArray], run: Run, described: Pretrained) -> dict[str, AnyArray]:
+    """Return the log's tensors from such a file of weights."""
+    architecture = Architecture(described)
+    named = {own: saved[name] for name, (_, own) in architecture.without_prefix(saved).items()}
+    logged = architecture.without_prefix([tensor.name for tensor in run.tensors])
+    return {name: named[own] for name, (_, own) in logged.items() if own in named}
