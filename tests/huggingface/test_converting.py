@@ -148,6 +148,21 @@ def test_what_cannot_be_the_trained_model_is_refused(site):
         site.convert()
 
 
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [({"architectures": ["MyBertForSequenceClassification"]}, "MyBert"), (None, None)],
+    ids=["subclass", "settings"],
+)
+def test_other_configurations_give_a_log_without_an_architecture(site, config, cause):
+    site.federate(site.build("bert", lora=False))
+    path = site.saved / "global_0/config.json"
+    edit(path, **config) if config else path.write_text('{"model_type": "resnet", "lr": 0.1}')
+    site.convert()
+    summary = info(site.log)
+    assert not summary.has_architecture
+    assert cause in summary.why_no_architecture if cause else summary.why_no_architecture is None
+
+
 def test_labels_and_task_come_from_the_models_own_configuration(site):
     config = {"id2label": dict(enumerate("wxyz")), "problem_type": "multi_label_classification"}
     site.federate(site.build("bert", lora=False, config=config))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flaudit.errors import InsufficientEvidenceError
-from flaudit.model.huggingface.base import ADAPTER_CONFIG, CONFIG, first_with
+from flaudit.model.huggingface.base import ADAPTER_CONFIG, first_with, model_config
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.schema import NO_GRAPH
 
@@ -37,8 +37,7 @@ def pretrained_in(
     Returns:
         None if there is none, or if flaudit cannot build such a model. The source in `facts` then says why.
     """
-    config = first_with(CONFIG, folders)
-    if not (base or first_with(ADAPTER_CONFIG, folders) or (config and b'"model_type"' in config.read_bytes())):
+    if not (base or first_with(ADAPTER_CONFIG, folders) or model_config(folders)):
         return None
     try:
         check_installed()

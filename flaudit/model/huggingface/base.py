@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,18 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InvalidInputError(f"{path} must hold a JSON object")
     return fields
+
+
+def model_config(folders: Iterable[Path]) -> dict[str, Any]:
+    """Return the nearest configuration that transformers wrote. A run's own settings often have the same name."""
+    for path in (folder / CONFIG for folder in folders):
+        with suppress(InvalidInputError):
+            if "model_type" in (fields := read_json(path)) and fields.keys() & {
+                "architectures",
+                "transformers_version",
+            }:
+                return fields
+    return {}
 
 
 def first_with(name: str, folders: Iterable[Path | None]) -> Path | None:

@@ -36,6 +36,7 @@ _OLDER_FIELDS |= {  # DeBERTa's layers read these with getattr, and BLOOM's clas
     *("pooler_hidden_size", "position_buckets", "share_att_key", "n_embed"),
 }
 _MAX_LAYERS, _MAX_NUMBER = 512, 2**24
+_LIMITS = {"num_labels": 2**20, "window_size": 32}  # Tables of these sizes are made before any shape is checked.
 _LAYER_COUNT = re.compile(r".*layers?|depths|num_hidden_groups|inner_group_num")
 # They say only how the adapter was made, or which layers it has, and its tensors' names tell that.
 _LORA_PROVENANCE = {
@@ -58,7 +59,7 @@ def config_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     allowed |= transformers.CONFIG_MAPPING[kind].attribute_map.keys()
     fields = {name: value for name, value in config.items() if name in allowed}
     for name, value in fields.items():
-        limit = _MAX_LAYERS if _LAYER_COUNT.fullmatch(name) else 2**20 if name == "num_labels" else _MAX_NUMBER
+        limit = _MAX_LAYERS if _LAYER_COUNT.fullmatch(name) else _LIMITS.get(name, _MAX_NUMBER)
         numbers = [number for number in (value if isinstance(value, list) else [value]) if isinstance(number, int)]
         if "theta" not in name and sum(map(abs, numbers)) > limit:
             raise InvalidInputError(f"the configuration's {name} is above the limit of {limit:,}")

@@ -9,10 +9,19 @@ from typing import Any, Self
 
 import peft
 import torch
+import transformers
 
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.model.huggingface import UnlistedError
-from flaudit.model.huggingface.base import ADAPTER_CONFIG, CONFIG, find_base, first_with, read_json, require_base
+from flaudit.model.huggingface.base import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    find_base,
+    first_with,
+    model_config,
+    read_json,
+    require_base,
+)
 from flaudit.model.huggingface.configs import CLASSES, IMAGE_TYPES, config_fields, lora_of
 from flaudit.roundlog.schema import Head, Lora, Task
 
@@ -25,13 +34,6 @@ PEFT_HEADS: dict[str, Head] = {
     "SEQ_CLS": "sequence-classification",
     "CAUSAL_LM": "causal-lm",
     "SEQ_2_SEQ_LM": "seq2seq-lm",
-}
-_CLASS_HEADS: dict[str, Head] = {
-    "ForSequenceClassification": "sequence-classification",
-    "ForImageClassification": "image-classification",
-    "ForCausalLM": "causal-lm",
-    "LMHeadModel": "causal-lm",
-    "ForConditionalGeneration": "seq2seq-lm",
 }
 
 
@@ -64,10 +66,9 @@ class Origin:
     @classmethod
     def of_folders(cls, folders: Sequence[Path], given: str | None) -> Self:
         """Read the configuration that lies with a checkpoint, or else that of the base that the operator gave."""
-        paths = first_with(ADAPTER_CONFIG, folders), first_with(CONFIG, folders)
-        adapter, own = (read_json(path) if path else {} for path in paths)
-        own = own if "model_type" in own else {}  # A run's own settings may have the same name.
-        lora = lora_of(adapter) if paths[0] else None
+        path, own = first_with(ADAPTER_CONFIG, folders), model_config(folders)
+        adapter = read_json(path) if path else {}
+        lora = lora_of(adapter) if path else None
         name, revision = (
             _text(adapter.get("base_model_name_or_path") or own.get("_name_or_path")),
             adapter.get("revision"),
@@ -78,9 +79,7 @@ class Origin:
         classes = [mapping.get("base_model_class")] if isinstance(mapping, dict) else own.get("architectures")
         head = PEFT_HEADS.get(str(adapter.get("task_type")))
         if head is None and isinstance(classes, list) and classes:
-            head = next((head for end, head in _CLASS_HEADS.items() if str(classes[0]).endswith(end)), None)
-            if head is None:
-                raise UnlistedError(f"flaudit does not build a {str(classes[0])!r} from a configuration")
+            head = _head_of(config, str(classes[0]))
         if head is None and adapter.get("task_type"):
             raise UnlistedError(f"flaudit builds no adapter for the task_type {adapter['task_type']!r}")
         return cls(config, bool(own), head, lora, folders, given or name, base)
@@ -90,11 +89,9 @@ class Origin:
         """Describe a transformer, or a peft model around one."""
         inner: Any = module.get_base_model() if isinstance(module, peft.PeftModel) else module
         config = json.loads(inner.config.to_json_string(use_diff=False))
-        config_fields(config)
-        kind = type(inner.config)
-        head = next((head for head, known in CLASSES.items() if kind in known and known[kind] is type(inner)), None)
-        if head is None:
-            raise UnlistedError(f"flaudit does not build a {type(inner).__name__} from a configuration")
+        head = _head_of(config, type(inner).__name__)
+        if not type(inner).__module__.startswith("transformers.models."):
+            raise UnlistedError(f"the model's {type(inner).__name__} is not the one in transformers")
         adapters = [settings.to_dict() for settings in getattr(module, "peft_config", {}).values()]
         if len(adapters) > 1:
             raise UnlistedError("the model has more than one adapter")
@@ -127,6 +124,15 @@ class Origin:
             other, unordered = lora_of(read_json(folder / ADAPTER_CONFIG)), {"modules_to_save"}
             if other.model_dump(exclude=unordered) != self.lora.model_dump(exclude=unordered):
                 raise InvalidInputError(f"its {ADAPTER_CONFIG} differs from that of the first global model")
+
+
+def _head_of(config: Mapping[str, Any], class_name: str) -> Head:
+    """Only the library's own class will do: a subclass may compute something else from the same tensors."""
+    kind = transformers.CONFIG_MAPPING[config_fields(config)["model_type"]]
+    for head, classes in CLASSES.items():
+        if kind in classes and classes[kind].__name__ == class_name:
+            return head
+    raise UnlistedError(f"flaudit does not build a {class_name!r} from a configuration")
 
 
 def _text(value: object) -> str | None:
