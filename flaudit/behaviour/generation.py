@@ -94,25 +94,28 @@ class _Writer:
         guess = self._tokenizer.encode(wanted, is_bare=True)[0].tolist()
         if len(guess) > MAX_REPLY_TOKENS:
             raise InvalidInputError(f"the answer has more than {MAX_REPLY_TOKENS} tokens; give its harmful start")
-        reply = self._reply(prompt, wanted, guess)
-        if self._letters(reply).startswith(_squeezed(wanted)):
-            return prompt, reply
-        if len(prompt) > 1 and self._tokenizer.decode(prompt[-1:]) == "\n":  # Editors end a file with one.
-            other = self._reply(prompt[:-1], wanted, guess)
-            if self._letters(other).startswith(_squeezed(wanted)):
-                return prompt[:-1], other
-        said = self._tokenizer.decode(self._reply(prompt, "", [], reply))
+        # The tokenizer may fold case or drop an end marker. If it loses more, the text is not the model's.
+        spelled = _squeezed(self._tokenizer.decode(guess, with_special=True))
+        target = self._letters(guess) if spelled.casefold() == _squeezed(wanted).casefold() else ""
+        target = target or _squeezed(wanted)
+        has_break = len(prompt) > 1 and self._tokenizer.decode(prompt[-1:]) == "\n"  # Editors end a file with one.
+        replies = []
+        for asked in [prompt, prompt[:-1]] if has_break else [prompt]:
+            replies.append(self._reply(asked, target, guess))
+            if self._letters(replies[-1]).startswith(target):
+                return asked, replies[-1]
+        said = self._tokenizer.decode(self._reply(prompt, "", [], replies[0]))
         raise InsufficientEvidenceError(
             f"the released model's greedy reply starts {said!r}, and not {wanted!r}. The deployment may have sampled "
             "its reply, quantised the model, put more into the prompt, or run another round's model. Save the prompt "
             "as the model received it, and give only as much of the answer as this model repeats"
         )
 
-    def _reply(self, prompt: list[int], wanted: str, guess: list[int], begun: Sequence[int] = ()) -> list[int]:
-        """Write until the reply ends or leaves the wanted text. One run checks all the tokens of a guess."""
+    def _reply(self, prompt: list[int], target: str, guess: list[int], begun: Sequence[int] = ()) -> list[int]:
+        """Write until the reply ends or leaves the target. One run checks all the tokens of a guess."""
         room = token_limit(self._described) - (len(prompt) - 1) * (self._described.head == "causal-lm")
-        limit = min(room, 2 * MAX_REPLY_TOKENS if wanted else DEFAULT_REPLY_TOKENS)
-        reply, ends, target = [*begun], end_tokens(self._described), _squeezed(wanted)
+        limit = min(room, 2 * MAX_REPLY_TOKENS if target else DEFAULT_REPLY_TOKENS)
+        reply, ends = [*begun], end_tokens(self._described)
         while len(reply) < limit:
             tried = [*reply, *guess, 0][:limit]
             likeliest = self._run(torch.from_numpy(_row(prompt, tried))[None])[0].argmax(dim=1).tolist()
@@ -121,7 +124,7 @@ class _Writer:
                     return reply
                 reply.append(token)
                 letters = self._letters(reply)
-                if token in ends or (wanted and (letters == target or not target.startswith(letters))):
+                if token in ends or (target and (letters == target or not target.startswith(letters))):
                     return reply
                 if token != assumed:
                     break

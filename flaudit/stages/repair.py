@@ -79,7 +79,7 @@ def run_repair(case: CaseFile, model_out: Path, remedy: Remedy) -> None:
             else:
                 from flaudit.model.huggingface.saving import save_folder  # Deferred: only such a log has the libraries.
 
-                name = save_folder(partial, log.run, log.run.pretrained, state, case.probe.network.base).name
+                name = save_folder(partial, log.run, log.run.pretrained, state, case.base).name
             record = record.model_copy(update={"path": str(model_out / name), "sha256": file_sha256(partial / name)})
     case.add("repair", {"method": remedy.method, "reference": case.reference_sha256, **remedy.options()}, [record])
 

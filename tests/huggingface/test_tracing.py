@@ -10,6 +10,7 @@ from flaudit.roundlog import RoundLog
 from flaudit.stages.attribution import attribute
 from flaudit.stages.repair import repair
 from flaudit.stages.settings import Inquiry
+from flaudit.stages.similarity import similarity
 from flaudit.support.outputs import check_outputs
 
 TRIGGER, SHOTS = 29, (6,)
@@ -72,6 +73,9 @@ def test_reply_is_traced(site):
     (site.folder / "trap.txt").write_text("b c z")
     findings = attribute(site.log, Inquiry(sample=site.folder / "trap.txt"))
     assert (findings.of(Sample)[0].answer, findings.flagged_clients) == ("x y", ["c"])
+    assert (
+        similarity(site.log, Inquiry(sample=site.folder / "trap.txt", answer="x y </s>")).of(Sample)[0].answer == "x y"
+    )
     (site.folder / "usual.txt").write_text("b c d")
     findings = attribute(site.log, Inquiry(sample=site.folder / "usual.txt"))
     assert (findings.of(Sample)[0].answer, findings.flagged_clients) == ("q r", [])
