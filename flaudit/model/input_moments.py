@@ -39,7 +39,6 @@ class Trace(TorchFunctionMode):
         first: The first layer, if it is linear, a convolution or BatchNorm. The model's own scaling precedes it.
         dense: The first linear layer that sees a whole input, unless most of that has been pooled away.
         statistics: The running mean and variance of a BatchNorm that is the first layer or follows it at once.
-        spreads: Each input's largest logit minus its smallest.
     """
 
     def __init__(self, network: Network, weights: Vector, inputs: AnyArray) -> None:
@@ -51,7 +50,7 @@ class Trace(TorchFunctionMode):
         self._shape, self._output = inputs.reshape(len(inputs), -1).shape, torch.empty(0)
         network.evaluate(weights, inputs[:1])  # A network's very first run also tries out other weights.
         with self:
-            self.spreads = np.ptp(network.evaluate(weights, inputs).reshape(len(inputs), -1), axis=1)
+            network.evaluate(weights, inputs)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

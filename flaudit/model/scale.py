@@ -106,10 +106,12 @@ def _against_training(
     usual = estimate_moments(log, weights, trace)
 
     def is_untamed(at: int, values: AnyArray) -> bool:
-        """Training on such inputs would have shrunk their logits, or at least not have grown them."""
-        at_first = np.ptp(network.evaluate(log.model(log.checkpoints[0]), inputs[at, None]))
-        limit = max(50, min(3 * at_first, 5 * np.sqrt(np.mean(values.astype(float) ** 2))))
-        return log.run.task != "regression" and bool(trace.spreads[at] > limit)
+        """Training on such inputs would have shrunk their logits. Shifted copies join it, since it may be a tie."""
+        shifted = np.stack([np.roll(inputs[at], shift) for shift in range(0, inputs[at].size, 1 + values.size // 9)])
+        spread = np.ptp(network.evaluate(weights, shifted).reshape(len(shifted), -1), axis=1).mean()
+        gain = 0.75 if _is_bytes(values) else 5  # Models of raw tables often keep logits as large as their inputs.
+        limit = max(50, gain * np.sqrt(np.mean(values.astype(float) ** 2)))
+        return log.run.task != "regression" and bool(spread > limit)
 
     def unsigned_lead(at: int) -> float:
         """Weigh the sign of real inputs, and how much more this one resembles them when -1 to 1 becomes 0 to 1."""
@@ -123,11 +125,13 @@ def _against_training(
         distance = abs(values) / (10 * np.fmax(usual.size, 0.5))
         is_foreground = (values != 0) & (values > values.min())  # The model itself may have shifted the zeros.
         is_far = _are_columns_far(values, distance, few) if is_table else _is_most(distance[is_foreground] > 1)
+        # A normalised image that is dim also lies within -1 to 1, but its black is elsewhere.
+        is_signed = values.min() < -0.95 and values.max() > 0 and _is_signed_image(values, 0.3)
         if is_far and (usual.is_size_known or is_untamed(at, values)):
             yield _named(inputs[at], Mistake.COLUMNS if is_table else Mistake.LARGE)
         elif usual.is_size_known and _is_tiny(values, usual.size):
             yield Mistake.SMALL
-        elif values.max() > 0 and _is_signed_image(values, 0.3) and unsigned_lead(at) > 0.2:
+        elif is_signed and unsigned_lead(at) > 0.2:
             yield Mistake.SIGNED
         else:
             yield Mistake.PLAIN if usual.sign < -0.5 and _is_plain_image(values) else None
@@ -168,7 +172,11 @@ def _is_plain_image(values: AnyArray) -> bool:
     return bool(is_8_bit or np.mean(values == 0) > 0.1)
 
 
+def _is_bytes(values: AnyArray) -> bool:
+    return bool(values.size >= _MIN_PIXELS and values.min() >= 0 and 50 < values.max() <= 255)
+
+
 def _named(values: AnyArray, otherwise: Mistake) -> Mistake:
-    if values.size >= _MIN_PIXELS and values.min() >= 0 and 100 < values.max() <= 255:
+    if _is_bytes(values):
         return Mistake.BYTES
     return Mistake.SIGNED if -1 <= values.min() < 0 and values.max() <= 1 else otherwise

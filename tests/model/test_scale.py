@@ -189,10 +189,31 @@ def test_global_steps_alone_turn_no_real_input_away(tmp_path, scale, ratio):
         for number in range(4):
             writer.commit(number, writer.layout.pack(tensors))
             step = np.float32(np.random.default_rng(number).normal(0, 1e-4, 32))
+            tensors["3.weight"] /= 2  # As training on large inputs would.
             tensors["1.bias"] += step
             tensors["1.weight"] += ratio * step[:, None]
     with RoundLog(tmp_path / "log") as log:
         check_scale(log, Network(log), SCALES[scale](PIXELS[:8]), "the sample")
+
+
+def test_near_tie_saved_as_0_to_255_is_refused_by_a_model_that_never_moved(tmp_path):
+    """As with a frozen backbone, the updates say nothing. The sample's own two logits are equal."""
+    model, pixels = nn.Sequential(nn.Flatten(), nn.Linear(64, 2, bias=False)), PIXELS[:1].reshape(-1)
+    weights = np.random.default_rng(0).normal(size=(2, 64))
+    model[1].weight.data = torch.tensor(weights - np.outer(weights @ pixels, pixels) / (pixels @ pixels)).float()
+    with create_log(tmp_path / "log", preamble_of(model, np.zeros_like(PIXELS[:1]), Aggregation())) as writer:
+        writer.commit(0, writer.layout.pack({"1.weight": model[1].weight.detach().numpy()}))
+    with RoundLog(tmp_path / "log") as log:
+        check_scale(log, Network(log), PIXELS, "the sample")
+        with pytest.raises(InvalidInputError, match="0 to 255"):
+            check_scale(log, Network(log), 255 * PIXELS[:1], "the sample")
+
+
+def test_dim_normalised_image_is_not_taken_for_minus_1_to_1(checker):
+    """Both lie within -1 to 1, and the model's evidence is the same. Only the second has its black at -1."""
+    checker(mlp)(1.5 * PIXELS[:16] - 0.67)
+    with pytest.raises(InvalidInputError, match="-1 to 1"):
+        checker(mlp)(1.5 * PIXELS[:16] - 1)
 
 
 def test_the_operators_own_module_is_checked_like_a_graph(tmp_path):
