@@ -1,5 +1,8 @@
 """The default method's promises: p-values, alpha, cautions, and answers that no unit or name affects."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -176,3 +179,13 @@ def test_log_that_starts_after_the_attack_is_not_cleared(incident, tmp_path):
     assert findings.verdict.verdict == "inconclusive"
     assert any("already gives this answer" in caution for caution in findings.verdict.cautions)
     assert any("outside them: it has 3 rounds" in caution for caution in findings.verdict.cautions)
+
+
+def test_manual_gives_the_fitted_constants():
+    page, scale = (Path(__file__).parents[2] / "docs/method.md").read_text(), calibration().updates
+    exponents = {
+        name.lower(): float(power) for name, power in re.findall(r"^\| (\w+) \|[^|]*\| (-?0\.\d+) \|$", page, re.M)
+    }
+    assert exponents == scale.formula.exponents
+    assert f"{scale.formula.accomplice} \u00d7 (resemblance" in page
+    assert f"must exceed {scale.threshold(0.005, 1):.1f}." in page

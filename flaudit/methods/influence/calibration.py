@@ -14,7 +14,7 @@ from flaudit.scan.changes import Mask, Numbers
 from flaudit.support.records import Record
 
 METHOD = 2
-"""Raise it whenever the scan or the statistic changes its numbers. Release 0.1.0 had method 1."""
+"""Raise it whenever the scan or the statistic changes its numbers."""
 FILE_NAME = "calibration.json"
 
 
