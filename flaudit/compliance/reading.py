@@ -13,6 +13,7 @@ from flaudit.compliance.fields import Section
 from flaudit.compliance.law import LAW
 from flaudit.compliance.manifest import Manifest, Terms
 from flaudit.errors import InvalidInputError
+from flaudit.support.ids import as_logged
 from flaudit.support.tables import as_key, read_table, read_toml
 
 AnySection = TypeVar("AnySection", bound=Section)
@@ -42,7 +43,9 @@ def read_manifest(path: Path, logged: Collection[str]) -> Declaration:
     manifest = _validated(Manifest, document, zone, str(path))
     if unknown := [duty for duty in manifest.notifications if duty not in LAW.duties]:
         raise InvalidInputError(f"{path}: notifications: {unknown[0]!r} is not one of {', '.join(LAW.duties)}")
-    clients, files = dict(manifest.clients), [path]
+    clients, files = {as_logged(client, logged): terms for client, terms in manifest.clients.items()}, [path]
+    if len(clients) < len(manifest.clients):
+        raise InvalidInputError(f"{path}: clients: a client is listed twice, in two Unicode normal forms")
     places = dict.fromkeys(clients, f"{path}: clients")
     # An entry without keys, as --init writes it, leaves the client to the table.
     described = {client for client, terms in clients.items() if terms.model_fields_set}
@@ -51,17 +54,18 @@ def read_manifest(path: Path, logged: Collection[str]) -> Declaration:
             raise InvalidInputError(f"{path}: operator.client_table: no file can have that name")
         files.append(table := path.parent / operator.client_table)
         for line, cells in read_table(table, ["client"]).rows:
-            client, place = cells.pop("client", ""), f"{table}, line {line}"
+            client, place = as_logged(cells.pop("client", ""), logged), f"{table}, line {line}"
             if not client or client in described:
                 raise InvalidInputError(f"{place}: the client {client!r} is empty, or listed twice")
             described.add(client)
             clients[client], places[client] = _validated(Terms, cells, zone, place), place
     _check_ids(places, logged)
-    for number, request in enumerate(manifest.requests, 1):
+    requests = [given.model_copy(update={"client": as_logged(given.client, logged)}) for given in manifest.requests]
+    for number, request in enumerate(requests, 1):
         if request.client not in logged and request.client not in clients:
             cause = f"the client {request.client!r} is neither in the log nor among the manifest's clients"
             raise InvalidInputError(f"{path}: requests.{number}.client: {cause}")
-    return Declaration(manifest.model_copy(update={"clients": clients}), tuple(files))
+    return Declaration(manifest.model_copy(update={"clients": clients, "requests": tuple(requests)}), tuple(files))
 
 
 def _validated(kind: type[AnySection], values: object, zone: ZoneInfo | None, place: str) -> AnySection:

@@ -102,3 +102,13 @@ def test_manual_names_every_key_and_duty():
     manual = (ROOT / "man/man5/flaudit-manifest.5").read_text().replace("\\-", "-")
     names = [*LAW.duties, *(key for section in Section.__subclasses__() for key in section.model_fields)]
     assert [name for name in names if name not in manual] == []
+
+
+@pytest.mark.parametrize(("typed", "logged"), [("Zu\u0308rich", "Z\u00fcrich"), ("Z\u00fcrich", "Zu\u0308rich")])
+def test_id_in_another_normal_form_is_the_logs_client(read, typed, logged):
+    request = f'requests = [{{kind = "erasure", client = "{typed}", received = 2026-04-02}}]\n'
+    inline = read(f'{request}clients."{typed}".country = "CH"', logged=[logged])
+    assert (inline.terms_of(logged).country, inline.requests[0].client) == ("CH", logged)
+    assert read(WITH_TABLE, f"client,country\n{typed},CH", [logged]).terms_of(logged).country == "CH"
+    with pytest.raises(InvalidInputError, match="listed twice"):
+        read(f'clients."{typed}".country = "CH"\nclients."{logged}".country = "DE"', logged=[logged])
