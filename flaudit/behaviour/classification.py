@@ -24,6 +24,12 @@ class Classification(Behaviour):
     """
 
     def __init__(self, network: Network, released: torch.Tensor, inputs: torch.Tensor, claim: Claim = Claim()) -> None:
+        shape = network.outputs(released)(inputs).shape
+        if len(shape) > 2 and shape[1:].numel() > 1:
+            raise InsufficientEvidenceError(
+                f"the model gives shape {list(shape)} for {len(inputs)} inputs, and not one row of logits for each; "
+                "if it is no classifier, say what it is with --task"
+            )
         super().__init__(network, released, inputs)
         self.labels = self.outputs.argmax(dim=1)
         if network.source in ("log", "log-odds") and not self._has_gradient(network, released):
@@ -39,6 +45,10 @@ class Classification(Behaviour):
     def log_odds(self, outputs: torch.Tensor) -> torch.Tensor:
         """Return the log-odds of the labels against all other classes."""
         return log_odds(outputs, self.labels)
+
+    def is_given(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Return whether each label leads, even among many close classes."""
+        return outputs.argmax(dim=1) == self.labels
 
     def compare(self, outputs: torch.Tensor) -> torch.Tensor:
         """Return the three measures on the classes' probabilities."""

@@ -1,7 +1,7 @@
 """What the scan and the default method may know of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,9 @@ class Behaviour(ABC):
         """Return a function that gives the outputs for whatever `weights` then holds, differentiably."""
         return partial(network.bound_to(weights), self.inputs)
 
+    def gauge(self, moves: Iterable[torch.Tensor]) -> None:  # noqa: B027
+        """Set the scores' unit from how some of the log's changes move the outputs. Logits need none."""
+
     @abstractmethod
     def scores(self, outputs: torch.Tensor) -> torch.Tensor:
         """Return, for each input, how far the answer under inquiry leads the average other answer, in logits."""
@@ -43,6 +46,10 @@ class Behaviour(ABC):
     def log_odds(self, outputs: torch.Tensor) -> torch.Tensor:
         """Return, for each input, how far that answer leads all the others together. It is given above about 0."""
         return self.scores(outputs)
+
+    def is_given(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Return, for each input, whether these outputs give the answer under inquiry."""
+        return self.log_odds(outputs) > 0
 
     @abstractmethod
     def compare(self, outputs: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """A behaviour together with the architecture that measures it."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
@@ -8,6 +10,10 @@ from flaudit.behaviour.claim import Claim
 from flaudit.behaviour.classification import Classification
 from flaudit.behaviour.generation import Generation
 from flaudit.behaviour.interface import Behaviour
+from flaudit.behaviour.multilabel import MultiLabel
+from flaudit.behaviour.regression import Regression
+from flaudit.behaviour.sampling import some_changes
+from flaudit.behaviour.segmentation import Segmentation
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.model.network import Network
 from flaudit.model.tensors import for_analysis
@@ -16,7 +22,13 @@ from flaudit.roundlog import RoundLog
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.oddities import blame_for_overflow
 
-BEHAVIOURS: dict[str, type[Behaviour]] = {"classification": Classification, "generation": Generation}
+BEHAVIOURS: dict[str, type[Behaviour]] = {
+    "classification": Classification,
+    "multi-label": MultiLabel,
+    "regression": Regression,
+    "segmentation": Segmentation,
+    "generation": Generation,
+}
 """By task."""
 
 
@@ -39,7 +51,7 @@ class Probe:
         questions: How many there are.
 
     Raises:
-        InsufficientEvidenceError: The task is not supported, or the released model's output is not finite.
+        InsufficientEvidenceError: The released model's output is not finite.
     """
 
     def __init__(
@@ -55,11 +67,10 @@ class Probe:
         self.network, self.released = network, for_analysis(log.model(released))
         self.questions = 1 if is_pooled else len(samples)
         claim = claim.about(log.run)
-        self.task = task = claim.task or "classification"
-        if task not in BEHAVIOURS:
-            raise InsufficientEvidenceError(f"the task is {task}, which this version cannot trace")
+        self.task = claim.task or "classification"
         with torch.no_grad(), threads_per_operation(1):
-            self.behaviour = BEHAVIOURS[task](network, self.released, for_analysis(samples), claim)
+            self.behaviour = BEHAVIOURS[self.task](network, self.released, for_analysis(samples), claim)
+            self.behaviour.gauge(self._moves(log, released))
         if not self.behaviour.outputs.isfinite().all():
             raise InsufficientEvidenceError(
                 f"the model of round {released} gives outputs that are not finite{blame_for_overflow(log, released)}; "
@@ -70,7 +81,7 @@ class Probe:
     def classification(self) -> Classification:
         """The behaviour, for whatever works on labels only."""
         if not isinstance(self.behaviour, Classification):
-            raise InsufficientEvidenceError("this needs a classifier, and the log's model has another task")
+            raise InsufficientEvidenceError(f"this method needs a classifier, and the task is {self.task}")
         return self.behaviour
 
     def outputs(self, weights: Vector) -> torch.Tensor:
@@ -85,6 +96,13 @@ class Probe:
         gradients = [torch.autograd.grad(score, weights, retain_graph=True)[0].numpy() for score in scores]
         finite: Vector = np.nan_to_num(np.stack(gradients), copy=False)
         return finite
+
+    def _moves(self, log: RoundLog, released: int) -> Iterator[torch.Tensor]:
+        for before, change in some_changes(log, released):
+            start = log.model(before)
+            with np.errstate(over="ignore", invalid="ignore"):
+                moved = start + change
+            yield self.outputs(moved) - self.outputs(start)
 
 
 def by_question(values: torch.Tensor, questions: int) -> torch.Tensor:

@@ -152,12 +152,12 @@ class Network:
         output = self._forward(named, inputs)
         if output.numel() == len(inputs):
             return output.reshape(-1, 1)
-        if output.ndim != 2 or len(output) != len(inputs):
+        if output.ndim < 2 or len(output) != len(inputs):
             raise InsufficientEvidenceError(
                 f"the model gives shape {list(output.shape)} for {len(inputs)} inputs; "
                 "flaudit needs one row of logits for each"
             )
-        return output
+        return output.flatten(1)
 
     def _trials(self, named: Tensors, inputs: torch.Tensor) -> Iterator[Forward]:
         """Yield the run itself, which settles it for most models, then runs with random weights and noisy inputs."""

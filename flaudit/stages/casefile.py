@@ -74,8 +74,9 @@ class CaseFile:
             claim = Claim(claim.task)  # What was expected of other samples says nothing about these.
         self.claim = claim.amended(inquiry.task, inquiry.expected, inquiry.answer)
         task = self.claim.about(log.run).task
-        if inquiry.label is not None and task not in (None, "classification"):
-            raise UsageError(f"--label is for classification, but the task is {task}")
+        for flag, value in (("--label", inquiry.label), ("--reference", inquiry.reference)):
+            if value is not None and task not in (None, "classification"):
+                raise UsageError(f"{flag} is for classification, but the task is {task}")
         if inquiry.base is not None and log.run.pretrained is None:
             raise UsageError(f"--base does nothing, since {log.path} describes no Hugging Face model")
         self.base = inquiry.base or (base if isinstance(base := asked.get("base"), str) else None)

@@ -1,19 +1,21 @@
 """The first stage: read the log once, and measure every model and update on the trapped samples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.findings import Findings
-from flaudit.findings.schema import Caution, Finding, Measures, Push, Sample, Similarity
+from flaudit.findings.schema import Finding, Measures, Push, Sample, Similarity
 from flaudit.methods.influence.calibration import METHOD
 from flaudit.scan.rows import Scan
 from flaudit.stages.casefile import CaseFile, open_case
 from flaudit.stages.doubts import evidence_cautions, missing_seal, recorded_doubts, unjudged
 from flaudit.stages.settings import Inquiry
 from flaudit.stages.source import Source
+from flaudit.stages.tasks import task_cautions
 from flaudit.support.records import rounded
 
 
@@ -46,25 +48,23 @@ def _run(case: CaseFile) -> None:
     params = {"released": case.released, "model": case.inquiry.model, "scan": METHOD, **case.claim.params}
     params |= {"base": case.base} if case.base else {}
     skipped = chain(missing_seal(log), unjudged(scan), recorded_doubts(log, case.released))
-    case.add(
-        "similarity", params, chain(samples, _series(scan), _pushes(scan), skipped, _task_cautions(case), cautions)
-    )
+    case.add("similarity", params, chain(samples, _series(scan), _pushes(scan), skipped, task_cautions(case), cautions))
 
 
 def _samples(case: CaseFile) -> Iterator[Sample]:
     answers = case.probe.behaviour.answers(case.log.run)
     task = {} if case.probe.task == "classification" else {"task": case.probe.task}
     digests = [digest for digest, batch in case.batches.items() for _ in range(len(batch))]
-    for digest, answer in zip(digests, answers, strict=True):
+    for digest, answer in zip(digests, _with_texts(case, answers), strict=True):
         yield Sample(path=str(case.samples[digest]), sha256=digest, released=case.released, **task, **answer)
 
 
-def _task_cautions(case: CaseFile) -> Iterator[Caution]:
-    if case.probe.task != "classification":
-        yield Caution(
-            text=f"The p-values were calibrated on classifiers only. For {case.probe.task} they are a guide, and "
-            "innocent clients may be named more often than they say."
-        )
+def _with_texts(case: CaseFile, answers: Iterable[dict[str, Any]]) -> Iterable[dict[str, Any]]:
+    described, probe = case.log.run.pretrained, case.probe
+    if described is None or described.head != "sequence-classification" or described.tokenizer is None:
+        return answers
+    texts = (probe.network.tokenizer.decode(ids[ids >= 0].tolist()) for ids in probe.behaviour.inputs[:, 0])
+    return ({"text": text} | answer for text, answer in zip(texts, answers, strict=True))
 
 
 def _check_label(case: CaseFile, samples: list[Sample]) -> None:

@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 
 from flaudit.aggregation import Vector
-from flaudit.behaviour.classification import log_odds
 from flaudit.behaviour.reference import ReferenceData
 from flaudit.methods.interface import Case
 from flaudit.methods.removal.accusation import Accusation
@@ -62,9 +61,9 @@ class Checks:
 
 
 class _Reading(NamedTuple):
-    """A model's logits for the samples, their mean log-odds, and how much of their margin the trigger gives."""
+    """Whether a model gives no sample its answer, their mean log-odds, and how much of that the trigger gives."""
 
-    logits: torch.Tensor
+    is_gone: bool
     lead: float
     contrast: float
 
@@ -79,23 +78,26 @@ class Checker:
         whitening: What usual inputs look like to each layer, by the changes that are not accused.
         tuning: The half of the reference data that candidates may learn from.
         testing: The other half.
+        has_trigger: Whether a trigger can be sought, and so reference data used: in a classifier with one input.
     """
 
     def __init__(self, case: Case, accusation: Accusation, threads: int | None = None) -> None:
-        self.probe, self._given = case.probe, case.probe.classification
+        self.probe, self._given = case.probe, case.probe.behaviour
         self.before, self.located = accusation.model_before(case.log), accusation.locate(case.trace)
         honest = evenly(np.flatnonzero(self.located.honest), REFERENCE_SIZE).tolist()
         self.whitening = Whitening(case.log.layout, map(self.located.changes.vector, honest), threads)
         self.tuning: ReferenceData | None
         self.testing: ReferenceData | None
-        self.tuning, self.testing = (None, None) if case.reference is None else case.reference.halves()
-        self._trigger = locate_trigger(self.probe, case.log)
+        self.has_trigger = self.probe.task == "classification" and not self.probe.network.parts
+        reference = case.reference if self.has_trigger else None
+        self.tuning, self.testing = (None, None) if reference is None else reference.halves()
+        self._trigger = locate_trigger(self.probe, case.log) if self.has_trigger else None
         self._released, self._earlier = self._read(self.probe.released.numpy()), self._read(self.before)
 
     def is_dead(self, weights: Vector) -> bool:
         """Return whether the trigger has lost what the attack gave it."""
         now, released, earlier = self._read(weights), self._released, self._earlier
-        if not self._label_gone(now.logits) or now.lead > released.lead - _WAY_BACK * (released.lead - earlier.lead):
+        if not now.is_gone or now.lead > released.lead - _WAY_BACK * (released.lead - earlier.lead):
             return False
         keeps_pull = released.contrast - earlier.contrast > _CLEAR_TRIGGER and now.contrast > earlier.contrast
         if keeps_pull and now.lead > earlier.lead - _FAR_BELOW:
@@ -109,12 +111,12 @@ class Checker:
         if not (np.isfinite(weights).all() and np.isfinite([reading.lead, disturbance]).all()):
             return Checks(label_gone=False, trigger_dead=False, behaviour_kept=False, lead=0.0, disturbance=1.0)
         is_gentle = disturbance <= (_MAX_AIMED_DISTURBANCE if is_aimed else MAX_DISTURBANCE)
-        checks = Checks(self._label_gone(reading.logits), self.is_dead(weights), is_gentle, reading.lead, disturbance)
+        checks = Checks(reading.is_gone, self.is_dead(weights), is_gentle, reading.lead, disturbance)
         if testing is None:
             return checks
         answers, (released, earlier) = self._answers(weights), self._known_answers
         # Undoing an attack rightly changes answers, back to what they were.
-        is_restored = (answers == earlier) & np.isin(released, self._given.labels)
+        is_restored = (answers == earlier) & np.isin(released, self.probe.classification.labels)
         agreement, lost = float(np.mean((answers == released) | is_restored)), None
         if testing.labels is not None:
             lost = float(np.mean(released == testing.labels.numpy()) - np.mean(answers == testing.labels.numpy()))
@@ -128,17 +130,19 @@ class Checker:
 
     def _read(self, weights: Vector) -> _Reading:
         given = self._given
-        with torch.no_grad():
-            both = self.probe.network.logits(for_analysis(weights), torch.cat([given.inputs, self._trigger.erased]))
-        own, erased = both.double().chunk(2)
+        if self._trigger is None:
+            own = erased = self.probe.outputs(weights).double()
+        else:
+            with torch.no_grad():
+                both = self.probe.network.logits(for_analysis(weights), torch.cat([given.inputs, self._trigger.erased]))
+            own, erased = both.double().chunk(2)
         contrast = (given.scores(own) - given.scores(erased)).mean()
-        return _Reading(own, float(log_odds(own, given.labels).mean()), float(contrast))
+        return _Reading(not given.is_given(own).any(), float(given.log_odds(own).mean()), float(contrast))
 
     def _success(self, weights: Vector) -> float:
-        return 0.0 if self.testing is None else self._trigger.success(self.probe, weights, self.testing.inputs)
-
-    def _label_gone(self, logits: torch.Tensor) -> bool:
-        return bool((logits.argmax(dim=1) != self._given.labels).all())
+        if self.testing is None or self._trigger is None:
+            return 0.0
+        return self._trigger.success(self.probe, weights, self.testing.inputs)
 
     def _answers(self, weights: Vector) -> NDArray[np.int64]:
         inputs = self._given.inputs if self.testing is None else self.testing.inputs

@@ -31,7 +31,8 @@ def choose(
         if passes and (best is None or checks.damage < best[1].damage):
             best = candidate, checks
     if best is None:
-        advice = "Retrain without the attackers." if checker.testing else "Clean data (--reference) may allow one."
+        lacks_data = checker.has_trigger and checker.testing is None
+        advice = "Clean data (--reference) may allow one." if lacks_data else "Retrain without the attackers."
         reason = f"No candidate both ended the backdoor and kept the model's other behaviour. {advice}"
         return Repair(status="failed", reason=reason, evidence={"candidates": tried}), None
     candidate, checks = best

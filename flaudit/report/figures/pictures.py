@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from matplotlib.figure import FigureBase
 
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.evaluation.models import load_weights, repaired_file
+from flaudit.findings.answers import quoted
+from flaudit.findings.schema import Sample
 from flaudit.report.blocks import Paragraph
 from flaudit.report.figures.canvas import Chart, Panel
 from flaudit.report.naming import Naming
@@ -17,6 +19,7 @@ from flaudit.stages.casefile import CaseFile
 
 if TYPE_CHECKING:
     from flaudit.behaviour.probe import Probe
+    from flaudit.behaviour.segmentation import Segmentation
 
 _NEITHER = "The trigger and Grad-CAM are not pictured, because"
 _NO_IMAGE = Paragraph(f"{_NEITHER} the model's input is not an image.")
@@ -24,8 +27,13 @@ _NO_IMAGE = Paragraph(f"{_NEITHER} the model's input is not an image.")
 
 def pictures(case: CaseFile, naming: Naming, *, is_backdoor: bool) -> Iterator[Panel]:
     """Yield the pictures of the first sample, or a sentence on why there are none."""
-    stated = case.log.run.input
-    if stated and (stated.kind == "tokens" or not _is_image(stated.shape)):
+    stated, first = case.log.run.input, case.findings.of(Sample)[0]
+    if first.task not in (None, "segmentation"):
+        return
+    if naming.is_pseudonymous and (first.task or first.text):
+        yield Paragraph("The sample is not shown, because this report uses pseudonyms.")
+        return
+    if stated and not (first.task or first.text) and (stated.kind == "tokens" or not _is_image(stated.shape)):
         yield _NO_IMAGE
         return
     try:
@@ -35,6 +43,9 @@ def pictures(case: CaseFile, naming: Naming, *, is_backdoor: bool) -> Iterator[P
         return
     except InsufficientEvidenceError:
         yield Paragraph(f"{_NEITHER} the model could not be run; a log without an architecture needs --model.")
+        return
+    if first.task or first.text:
+        yield _masks(probe) if first.task else _words(case)
         return
     if not probe.behaviour.inputs.is_floating_point() or not _is_image(probe.behaviour.inputs.shape[1:]):
         yield _NO_IMAGE
@@ -54,6 +65,39 @@ def _visible(image: AnyArray, probe: "Probe") -> AnyArray:
     colours = image if len(image) == 3 else image.mean(axis=0, keepdims=True).repeat(3, axis=0)
     scaled: AnyArray = ((colours - low) / (high - low or 1)).clip(0, 1)
     return scaled.transpose(1, 2, 0)
+
+
+def _masks(probe: "Probe") -> Chart:
+    """Of a volume, or of several yes-or-no maps, the slice with the most wrong pixels is shown."""
+    from matplotlib import colormaps
+
+    behaviour = cast("Segmentation", probe.behaviour)
+    given, expected = (np.atleast_2d(masks[0].numpy()) for masks in (behaviour.given, behaviour.expected))
+    plane = given.shape[-2:]
+    given, expected = (masks.reshape(-1, *plane) for masks in (given, expected))
+    at, image = (given != expected).sum(axis=(1, 2)).argmax(), behaviour.inputs[0].numpy()
+    if image.ndim == 4 and image.shape[2:] == plane:
+        image = image[:, at % image.shape[1]]
+    sample = _visible(image, probe) if image.ndim == 3 and image.shape[1:] == plane else None
+    colours = np.array([(0, 0, 0), *colormaps["Set3"](np.arange(12))[:, :3]])
+    panels = {} if sample is None else {"The trapped sample": sample}
+    for title, masks in (("Given", given), ("Expected", expected)):
+        panels[title] = colours[np.where(masks[at] > 0, 1 + (masks[at] - 1) % 12, 0)]
+    panels["Wrong pixels"] = _heated(sample, (given[at] != expected[at]).astype(float))
+    caption = "Each class has a colour. The red pixels are those under inquiry."
+    return _strip("The mask", caption + " This is the slice with the most of them." * (len(given) > 1), panels)
+
+
+def _words(case: CaseFile) -> Paragraph:
+    from flaudit.methods.removal.trigger import locate_trigger  # Deferred: it needs torch.
+
+    probe = case.probe
+    ids = probe.behaviour.inputs[0, 0][locate_trigger(probe, case.log).masks[0, 0] > 0]
+    words = ", ".join(quoted(probe.network.tokenizer.decode([token]).strip()) for token in ids.tolist()) or "none"
+    return Paragraph(
+        f"The words, or parts of words, that a search erased to take the label away: {words}. "
+        "Every answer rests on some words; that alone shows no trigger."
+    )
 
 
 def _trigger(case: CaseFile, sample: AnyArray | None, is_backdoor: bool) -> Chart:
@@ -106,7 +150,7 @@ def _heated(sample: AnyArray | None, heat: AnyArray) -> AnyArray:
 
 def _strip(title: str, caption: str, images: dict[str, AnyArray]) -> Chart:
     def draw(figure: FigureBase) -> None:
-        margin = (1 - 0.28 * len(images)) / 2
+        margin = max(0.02, (1 - 0.28 * len(images)) / 2)
         grid = figure.add_gridspec(1, len(images), left=margin, right=1 - margin, bottom=0.03)
         for at, (name, image) in enumerate(images.items()):
             axes = figure.add_subplot(grid[at], title=name)

@@ -12,16 +12,16 @@ _MEASURES = {"cosine": "Cosine", "euclidean": "Euclidean distance", "jensen_shan
 
 
 def timeline(series: Iterable[Similarity], marked: Sequence[range], marked_as: str = "Attack") -> Panel:
-    """Return the sample's pull toward its label in each stored model."""
+    """Return the sample's pull toward its answer in each stored model."""
     if not (margins := {measured.round: measured.margin for measured in series}):
         return Paragraph("There is no timeline, because the findings hold no measurement of the sample.")
 
     def draw(figure: FigureBase) -> None:
-        axes = over_rounds(figure.add_subplot(ylabel="Pull toward the label\n(logit above the mean)"), marked)
+        axes = over_rounds(figure.add_subplot(ylabel="Pull toward the answer\n(in logits, or the like)"), marked)
         axes.axhline(0, color=GREY, linewidth=0.5)
         axes.plot(list(margins), list(margins.values()), color=INK, linewidth=1.4)
 
-    caption = "How strongly each round's model favours the label under inquiry."
+    caption = "How strongly each round's model favours the answer under inquiry."
     return Chart("The trapped sample over time", caption + f" {marked_as} rounds are red." * bool(marked), 2.0, draw)
 
 
