@@ -14,7 +14,7 @@ from flaudit.model.network import Network
 from flaudit.roundlog.schema import Run
 from flaudit.support.wording import listed
 
-_USUAL_PUSH = 0.5  # Logits: about what a classifier's update moves a sample's margin.
+_USUAL_PUSH, _USUAL = 0.4, 0.75  # Logits that most of a classifier's updates stay within, and their share.
 _FIRM = 8.0  # Logits from the expected answer to a firm wrong one.
 _MARGIN = 2.0  # Logits beyond either answer that still count in full.
 _SHOWN = 6
@@ -48,7 +48,7 @@ class Regression(Behaviour):
     def gauge(self, moves: Iterable[torch.Tensor]) -> None:
         """Enlarge the unit where updates usually move the output far, so that a small error stays small."""
         if pushes := [(move.flatten(1) * self._directions).sum(dim=1).abs() for move in moves]:
-            usual = torch.stack(pushes).nanmedian(dim=0).values.nan_to_num(posinf=0)
+            usual = torch.stack(pushes).nan_to_num(posinf=0).quantile(_USUAL, dim=0)
             self._units = torch.maximum(self._units, usual / _USUAL_PUSH)
 
     def scores(self, outputs: torch.Tensor) -> torch.Tensor:
