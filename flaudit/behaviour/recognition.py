@@ -11,9 +11,8 @@ from flaudit.behaviour.sampling import some_changes
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.arrays import AnyArray
 
-_EXACT, _ENOUGH = 0.02, 3
-_OPPOSED, _ALIKE = 0.5, 1.5  # Outputs that move independently have a balance of 1.
-_UNANIMOUS = 0.5
+_BALANCED, _ENOUGH = 0.02, 3  # Outputs that move independently have a balance of 1.
+_UNANIMOUS = 0.03  # The share of a change that moves all outputs the same way.
 _CLASSIFIERS_METRIC = re.compile(r"(?<![a-z])(acc|accuracy|auc|auroc|f1)(?![a-z])", re.IGNORECASE)
 
 
@@ -35,7 +34,7 @@ def is_classifier(log: RoundLog, probe: Probe, released: int) -> bool:
 def _is_trained_with_softmax(log: RoundLog, released: int, count: int, *, has_names: bool) -> bool:
     """Under a softmax, what one class gains the others lose, so the last layer's gradient sums to 0 over them.
 
-    Plain descent keeps that sum. Adam and noise do not, but even they never move all classes the same way.
+    Plain descent keeps that sum. Adam does not, but even Adam never moves all classes the same way.
     """
     balances: dict[tuple[str, int], list[float]] = {}
     unanimities: dict[tuple[str, int], list[float]] = {}
@@ -44,13 +43,13 @@ def _is_trained_with_softmax(log: RoundLog, released: int, count: int, *, has_na
             energies, is_unanimous = np.square(rows).sum(axis=0), (rows > 0).all(axis=0) | (rows < 0).all(axis=0)
             balances.setdefault(layer, []).append(np.square(rows.sum(axis=0)).sum() / energies.sum())
             unanimities.setdefault(layer, []).append(energies[is_unanimous].sum() / energies.sum())
-            if len(balances[layer]) >= _ENOUGH and max(balances[layer]) < _EXACT:
+            if len(balances[layer]) >= _ENOUGH and max(balances[layer]) < _BALANCED:
                 return True
     if not balances:
         return has_names
     last = next(reversed(balances))
-    balance, is_unanimous = np.median(balances[last]), np.quantile(unanimities[last], 0.95) > _UNANIMOUS
-    return bool(balance < _EXACT or (not is_unanimous and (has_names or not _OPPOSED <= balance <= _ALIKE)))
+    # A few hostile clients may send anything, so the two worst changes do not count.
+    return bool(np.median(balances[last]) < _BALANCED or np.quantile(unanimities[last], 0.95) < _UNANIMOUS)
 
 
 def _layers(log: RoundLog, change: AnyArray, count: int) -> Iterator[tuple[tuple[str, int], AnyArray]]:

@@ -20,7 +20,10 @@ _FACTORS = {
     "standing": "How far the suspect's strongest updates stand out from all others, in standard deviations.",
     "taught": "How far they move the model toward this answer, in logits, counting rarely used directions for more.",
     "usual": "How far the suspect's ordinary updates stand out too. This counts in its favour; 1 means not at all.",
-    "climb": "How far the answer's log-odds rose during the run, discounted if another answer is still close.",
+    "climb": "How far the answer's log-odds stepped up, for good, during the run.",
+    "wavering": "How much the answer came and went between rounds, and how close another answer still is. "
+    "This counts in the suspect's favour.",
+    "opposite": "How far any client stands out against this answer, which shows what chance does in this log.",
 }
 _NOT_ERASURE = "A repair takes out a backdoor. It is not erasure: the model may still hold any client's data."
 
@@ -79,7 +82,7 @@ def _strength(incident: Incident) -> Iterator[Block]:
     if {"p_value", *_FACTORS} <= set(numbers) and numbers["p_value"] > 0:
         yield Paragraph(
             f"An innocent client scored this high in at most 1 of every {int(1 / numbers['p_value']):,} of those "
-            "investigations. That is not the probability that this suspect is innocent. The strength has four factors."
+            "investigations. That is not the probability that this suspect is innocent. The strength has six factors."
         )
         rows: list[list[str | Cell]] = [[name.title(), f"{numbers[name]:.1f}", text] for name, text in _FACTORS.items()]
         yield Table({"Factor": 14, "Value": 12, "Meaning": 74}, rows)
