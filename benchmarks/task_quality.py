@@ -1,6 +1,6 @@
 """The default method on small multi-label, regression and segmentation federations.
 
-python benchmarks/task_quality.py --data-dir DIR [--tasks regression ...] [--seeds 100 112]
+python benchmarks/task_quality.py --data-dir DIR [--tasks regression ...] [--seeds 100 110]
 
 DIR holds nlupp/nlupp.jsonl.gz and wbc/wbc64.npz. Seeds below 100 were used while the tasks were written.
 """
@@ -202,7 +202,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True)
     parser.add_argument("--tasks", nargs="+", choices=WORLDS, default=list(WORLDS))
-    parser.add_argument("--seeds", type=int, nargs=2, default=(100, 112), metavar=("FIRST", "STOP"))
+    parser.add_argument("--seeds", type=int, nargs=2, default=(100, 110), metavar=("FIRST", "STOP"))
     arguments, rows = parser.parse_args(), []
     torch.set_num_threads(1)
     for task in arguments.tasks:

@@ -59,7 +59,7 @@ class MultiLabel(Behaviour):
             yield {"answer": tags(given), "expected": tags(given.float() - signs), "fault": fault}
 
     def _named(self, text: str, names: Sequence[str]) -> torch.Tensor:
-        known = {"none": [], "": []} | {str(at): [at] for at in range(self._count)}
+        known: dict[str, list[int]] = {"none": [], "": []} | {str(at): [at] for at in range(self._count)}
         known |= {name.casefold(): [at] for at, name in enumerate(names)}
         known |= {name: [at] for at, name in enumerate(names)}
         items, values = (

@@ -37,8 +37,9 @@ class Regression(Behaviour):
         self._expected = as_batch(values, self.outputs.shape).flatten(1).double()
         errors = self.outputs.flatten(1) - self._expected
         check_wrong(~(errors.abs() <= 1e-6 * self._expected.abs()))
-        self._gaps = errors.norm(dim=1)
-        self._directions, self._units = errors / self._gaps[:, None], self._gaps / _FIRM
+        self._gaps: torch.Tensor = errors.norm(dim=1)
+        self._directions: torch.Tensor = errors / self._gaps[:, None]
+        self._units: torch.Tensor = self._gaps / _FIRM
 
     def bind(self, network: Network, weights: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Return a function that gives the model's own outputs."""
