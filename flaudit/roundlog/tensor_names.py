@@ -19,6 +19,11 @@ Match = dict[str, list[Tensor]]
 
 # DataParallel, Opacus, torch.compile, FSDP and activation checkpointing, which may wrap any part of a model.
 _WRAPPERS = r"(?:(?:_?module|_orig_mod|_\w+_wrapped_module)\.)+"
+ADAPTER_NAME = re.compile(
+    r"(?<=\.lora_[AB])\.[^.]+(?=\.(?:weight|bias)$)|(?<=\.lora_embedding_[AB])\.[^.]+$"
+    r"|(?<=\.lora_magnitude_vector)\..+$|\.modules_to_save\.[^.]+"
+)
+"""What peft has in the names of live tensors, and leaves out of those that it saves."""
 _TRAINING_AID = re.compile(r"[^.]*(?:loss|criterion|metric)[^.]*\.")  # Lightning saves these beside the network.
 _POSITION = re.compile(r"(?:arr_)?([0-9]+)")
 _BUFFER_ENDINGS = ("running_mean", "running_var")
@@ -60,7 +65,7 @@ def match_tensors(shapes: Shapes, tensors: Sequence[Tensor], *, may_have_more: b
 
 def guess_manifest(named: Mapping[str, AnyArray]) -> list[Tensor]:
     """Describe a state when there is no module to ask: roles come from names, and ties from shared memory."""
-    bare = {name: short for short, name in _unwrapped(named, "^").items()}
+    bare = {name: short for short, name in _unwrapped(named, f"^{_WRAPPERS}").items()}
     is_wrapped = all(name != short for name, short in bare.items())
     owners: dict[object, str] = {}
     tensors = []
@@ -183,8 +188,10 @@ def _shared_prefixes(names: Iterable[str]) -> list[str]:
     return list(accumulate(shared, initial=""))
 
 
-def _unwrapped(names: Collection[str], where: str = r"(?<![^.])") -> dict[str, str]:
-    wrappers, bare = re.compile(where + _WRAPPERS), dict[str, str]()
+def _unwrapped(
+    names: Collection[str], pattern: str = rf"(?<![^.]){_WRAPPERS}|{ADAPTER_NAME.pattern}"
+) -> dict[str, str]:
+    wrappers, bare = re.compile(pattern), dict[str, str]()
     for name in names:
         if (other := bare.setdefault(wrappers.sub("", name), name)) != name:
             raise InvalidInputError(f"tensors {other!r} and {name!r} differ only in a wrapper's prefix")

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import huggingface_hub.constants
-import numpy as np
 import peft
 import pytest
 import safetensors.torch
@@ -13,7 +12,6 @@ import torch
 from flaudit.errors import InsufficientEvidenceError, InvalidInputError, UsageError
 from flaudit.inspection.summary import info
 from flaudit.inspection.validation import validate
-from flaudit.model.fitting import module_function
 from flaudit.record import Recorder
 from flaudit.roundlog import RoundLog
 
@@ -199,12 +197,37 @@ def test_recorder_takes_a_peft_model(site, form, has_files, caplog):
         assert (log.layout.size, bool(log.frozen())) == (model.get_nb_trainable_parameters()[0], not has_files)
 
 
-def test_operators_own_module_gets_the_attention_mask_too(site, monkeypatch):
-    model = site.build("bert", lora=False)
+def test_nvflare_component_takes_a_peft_model(site, monkeypatch):
+    from nvflare.apis.dxo import DXO, DataKind
+    from nvflare.apis.event_type import EventType
+    from nvflare.apis.fl_constant import ReservedKey
+    from nvflare.apis.fl_context import FLContext
+    from nvflare.app_common.app_constant import AppConstants
+    from nvflare.app_common.app_event_type import AppEventType
+
+    from flaudit.record.nvflare import RoundRecorder
+
+    model, site.log, context = site.build("gpt2"), site.folder / "log", FLContext()
+    monkeypatch.setattr("flaudit.model.factory.build_module", lambda _: model)
+    adapter = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    task = DXO(DataKind.WEIGHTS, {f"model.{name}": values for name, values in adapter.items()}).to_shareable()
+    task.set_header(AppConstants.CURRENT_ROUND, 0)
+    context.set_peer_context(peer := FLContext())
+    peer.set_prop(ReservedKey.IDENTITY_NAME, "a")
+    context.set_prop(AppConstants.CURRENT_ROUND, 0)
+    context.set_prop(AppConstants.TRAIN_SHAREABLE, task)
+    component = RoundRecorder(str(site.log), model="nets:build")
+    for event in (EventType.START_RUN, AppEventType.ROUND_STARTED, AppEventType.BEFORE_TRAIN_TASK, EventType.END_RUN):
+        component.handle_event(event, context)
+    assert_same_answers(site, model)
+
+
+def test_operators_own_peft_model_fits_saved_names_and_gets_the_attention_mask(site, monkeypatch):
+    model = site.build("bert")
     site.federate(model)
-    (site.saved / "global_0/config.json").unlink()
+    edit(site.saved / "global_0/adapter_config.json", init_lora_weights="pissa")
     site.convert()
-    with RoundLog(site.log) as log, torch.no_grad():
-        tensors = {name: torch.tensor(np.array(values)) for name, values in log.layout.unpack(log.state(1), {}).items()}
-        found = module_function(model, "nets:build", log, torch.device("cpu"))[0](tensors, IDS)
-        torch.testing.assert_close(found, model(IDS, IDS != 0).logits)
+    for module in ("network", "fitting"):
+        monkeypatch.setattr(f"flaudit.model.{module}.build_module", lambda _: model)
+    assert not info(site.log).has_architecture
+    assert_same_answers(site, model, factory="nets:build")

@@ -85,6 +85,6 @@ def test_photo_goes_through_the_bases_own_processor(site):
     np.testing.assert_array_equal(load(site, "x.png"), expected)
     with pytest.raises(InvalidInputError, match="is text"):
         load(site, "x.txt", "a")
-    (site.base / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor", "size": 99999}')
+    (site.base / "preprocessor_config.json").write_text('{"size": 99999}')
     with pytest.raises(InvalidInputError, match="more than 4096 pixels"):
         site.convert()

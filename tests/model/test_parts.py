@@ -5,11 +5,15 @@ import pytest
 import torch
 from torch import nn
 
-from flaudit.errors import InvalidInputError
+from flaudit.aggregation import Aggregation
+from flaudit.errors import InvalidInputError, RuleError
 from flaudit.model.network import Network
 from flaudit.model.samples import load_samples
 from flaudit.record import Recorder
 from flaudit.roundlog import RoundLog
+from flaudit.roundlog.rules import check_run
+from flaudit.roundlog.schema import Input, Part, Tensor
+from flaudit.roundlog.writer import Preamble
 
 
 class Keywords(nn.Module):
@@ -58,3 +62,11 @@ def test_each_input_reaches_the_graph_and_the_operators_module(kind, tmp_path, m
             np.savez(path, **arrays)
             with pytest.raises(InvalidInputError, match=cause):
                 load_samples(path, log.run)
+
+
+@pytest.mark.parametrize(("names", "size"), [("ab", 5), ("aa", 4)])
+def test_parts_must_make_up_the_input(names, size):
+    parts = [Part(name=name, shape=(2,), dtype="float32") for name in names]
+    run = Preamble.without_module([Tensor(name="w", shape=(1,), dtype="float32")], Aggregation(), {}).run
+    with pytest.raises(RuleError, match="parts"):
+        check_run(run.model_copy(update={"input": Input(shape=(size,), parts=parts)}))

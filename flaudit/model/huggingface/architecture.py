@@ -19,14 +19,11 @@ from flaudit.model.huggingface import UnlistedError
 from flaudit.model.huggingface.configs import CLASSES, config_fields
 from flaudit.model.interpreter import check_machine
 from flaudit.roundlog.schema import Lora, Pretrained
+from flaudit.roundlog.tensor_names import ADAPTER_NAME
 
 Values = TypeVar("Values")
 ADAPTER_PREFIX = "base_model.model."
 _HEADS = ("classifier", "score", "classification_head")
-_ADAPTER_NAME = re.compile(
-    r"(?<=\.lora_[AB])\.[^.]+(?=\.(?:weight|bias)$)|(?<=\.lora_embedding_[AB])\.[^.]+$"
-    r"|(?<=\.lora_magnitude_vector)\..+$|\.modules_to_save\.[^.]+"
-)
 # What peft keeps of a layer that it replaced, and tables that older versions saved and newer ones compute.
 _UNUSED = re.compile(r"\.original_module\.|(?:position_ids|\.attn\.bias|\.attention\.bias|masked_bias|inv_freq)$")
 
@@ -35,7 +32,7 @@ def saved_names(found: Mapping[str, Values]) -> dict[str, Values]:
     """Return a state under the names that peft saves, which lack the adapter's own."""
     saved: dict[str, Values] = {}
     for name, values in found.items():
-        if not _UNUSED.search(name) and saved.setdefault(_ADAPTER_NAME.sub("", name), values) is not values:
+        if not _UNUSED.search(name) and saved.setdefault(ADAPTER_NAME.sub("", name), values) is not values:
             raise InvalidInputError(f"tensor {name!r} belongs to a second adapter; save only the one that is trained")
     return saved
 
@@ -124,7 +121,7 @@ class Architecture:
 
     def _list_tensors(self) -> None:
         state = self.module.state_dict()
-        self.keys: dict[str, str] = {_ADAPTER_NAME.sub("", key).replace(".base_layer.", "."): key for key in state}
+        self.keys: dict[str, str] = {ADAPTER_NAME.sub("", key).replace(".base_layer.", "."): key for key in state}
         self.shapes = {own: tuple(state[key].shape) for own, key in self.keys.items()}
         if sum(map(math.prod, self.shapes.values())) > 2**40:
             raise InvalidInputError("the model's configuration declares more than 2^40 values")

@@ -186,7 +186,7 @@ class PretrainedIntake:
             name, revision = (origin.base_name, origin.base.name) if is_cached else (origin.base, None)
             more["base"] = Base(name=str(name), revision=revision, tensors=digests_of(self._taken))
         if described.head == "image-classification":
-            more["image_processor"] = processor_fields(folders)
+            more["image_processor"] = processor_fields(folders, config.model_type)
         else:
             more |= {"tokenizer": tokenizer_json(folders), "chat_template": template_digest(folders)}
         described = described.model_copy(update=more)

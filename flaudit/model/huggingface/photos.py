@@ -16,6 +16,7 @@ from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.schema import Input, Preprocessing, Pretrained
 
 _KIND = re.compile(r"(Bit|ConvNext|DeiT|MobileNetV2|ViT)(?:FeatureExtractor|ImageProcessor(?:Fast|Pil)?)")
+_USUAL = {"dinov2": "Bit", "mobilenet_v2": "MobileNetV2", "swin": "ViT", "vit": "ViT"}
 _FIELDS = (
     *("crop_pct", "crop_size", "do_center_crop", "do_convert_rgb", "do_normalize", "do_rescale", "do_resize"),
     *("image_mean", "image_std", "resample", "rescale_factor", "size"),
@@ -23,11 +24,12 @@ _FIELDS = (
 _MAX_SIDE = 4096
 
 
-def processor_fields(folders: Iterable[Path]) -> dict[str, Any] | None:
+def processor_fields(folders: Iterable[Path], model_type: object) -> dict[str, Any] | None:
     """Return the type and the settings of the nearest image processor, if it is of a known type."""
     path = first_with("preprocessor_config.json", folders)
     config = read_json(path) if path else {}
-    kind = _KIND.fullmatch(str(config.get("image_processor_type") or config.get("feature_extractor_type")))
+    usual = config and f"{_USUAL.get(str(model_type), 'ConvNext')}ImageProcessor"  # Early files name no type.
+    kind = _KIND.fullmatch(str(config.get("image_processor_type") or config.get("feature_extractor_type") or usual))
     return kind and {"image_processor_type": f"{kind[1]}ImageProcessor"} | _settings(config)
 
 
