@@ -36,13 +36,17 @@ def pictures(case: CaseFile, naming: Naming, *, is_backdoor: bool) -> Iterator[P
     if stated and not (first.task or first.text) and (stated.kind == "tokens" or not _is_image(stated.shape)):
         yield _NO_IMAGE
         return
+    lead = "The sample is not shown, because" if first.task or first.text else _NEITHER
     try:
         probe = case.probe
     except FileNotFoundError:
-        yield Paragraph(f"{_NEITHER} the sample has moved; --sample says where it is.")
+        moved, flag = (
+            ("mask", "--expected") if case.claim.file and not case.claim.file.exists() else ("sample", "--sample")
+        )
+        yield Paragraph(f"{lead} the {moved} has moved; {flag} says where it is.")
         return
     except InsufficientEvidenceError:
-        yield Paragraph(f"{_NEITHER} the model could not be run; a log without an architecture needs --model.")
+        yield Paragraph(f"{lead} the model could not be run; it may need --model or --base.")
         return
     if first.task or first.text:
         yield _masks(probe) if first.task else _words(case)
