@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import permutations
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ _COUNT = re.compile(
 )
 _FACT = re.compile(r"round|epoch|step|lr|loss|acc|accuracy|client|client_id|cid")
 _TRAINING_STATE = re.compile(r"optim|(?<![a-z])opt(?![a-z])|sched|scaler|rng|callbacks|loops|hyper_parameters")
-_MAX_DEPTH = 8
+_MAX_DEPTH, _MAX_PARTS = 8, 64
 
 
 class Checkpoint(NamedTuple):
@@ -53,6 +54,8 @@ def checkpoint_in(path: Path, contents: object, key: str | None) -> Checkpoint:
     usual = [name for name, found in states.items() if name and all(map(_MODEL.fullmatch, found.keys))]
     chosen = keyed or (list(states) if len(states) == 1 else usual)
     arrays = states[chosen[0]].arrays if len(chosen) == 1 else {}
+    if key is None and not chosen:
+        arrays = _joined(states)
     if key is not None and not keyed:
         selected = {name: values for name, values in arrays.items() if f"{name}.".startswith(f"{key}.")}
         arrays = selected or (arrays if len(states) == 1 else {})
@@ -60,6 +63,15 @@ def checkpoint_in(path: Path, contents: object, key: str | None) -> Checkpoint:
         raise InvalidInputError(f"{path} holds states under {', '.join(map(repr, states))}; choose one with --key")
     counts = {number for found in containers for number in found.numbers}
     return Checkpoint(checked_arrays(path, arrays), counts.pop() if len(counts) == 1 else None)
+
+
+def _joined(states: Mapping[str, _Container]) -> dict[str, Any]:
+    """Return the parts of one model, such as an encoder and a head, as one state. Versions of it are no parts."""
+    shapes = [{(name, tuple(values.shape)) for name, values in part.arrays.items()} for part in states.values()]
+    has_versions = len(shapes) > _MAX_PARTS or any(first <= second for first, second in permutations(shapes, 2))
+    if has_versions or "" in states or any("arr_0" in part.arrays for part in states.values()):
+        return {}
+    return {f"{prefix}.{name}": values for prefix, part in states.items() for name, values in part.arrays.items()}
 
 
 def _containers(node: Any, keys: tuple[str, ...], seen: set[int]) -> Iterator[_Container]:

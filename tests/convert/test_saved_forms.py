@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from flaudit.convert.contents import checkpoint_in
 from flaudit.convert.formats import load_checkpoint
 from flaudit.convert.run import convert, plan
 from flaudit.convert.settings import Conversion
@@ -351,3 +352,9 @@ def test_ids_in_another_normal_form_are_one_client():
     log = converted(participation="table.csv")
     assert {entry.client for number in (1, 2) for entry in log.rounds[number].participants} == {composed, "b"}
     assert log.rounds[2].time.isoformat() == "2026-03-31T09:05:02+00:00"
+
+
+def test_parts_of_one_model_are_joined(tmp_path):
+    parts = {"encoder": torch.nn.Linear(4, 3).state_dict(), "head": torch.nn.Linear(3, 2).state_dict()}
+    joined = checkpoint_in(tmp_path, parts, None).arrays
+    assert list(joined) == ["encoder.weight", "encoder.bias", "head.weight", "head.bias"]
