@@ -1,8 +1,9 @@
 """The default method on small multi-label, regression and segmentation federations.
 
-python benchmarks/task_quality.py --data-dir DIR [--tasks regression ...] [--seeds 100 110]
+python benchmarks/task_quality.py --data-dir DIR [--tasks regression ...] [--seeds 200 210]
 
-DIR holds nlupp/nlupp.jsonl.gz and wbc/wbc64.npz. Seeds below 100 were used while the tasks were written.
+DIR holds nlupp/nlupp.jsonl.gz and wbc/wbc64.npz. Seeds below 100 were used to choose the regressor's unit, and those
+below 200 to choose the others'.
 """
 
 import argparse
@@ -202,7 +203,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True)
     parser.add_argument("--tasks", nargs="+", choices=WORLDS, default=list(WORLDS))
-    parser.add_argument("--seeds", type=int, nargs=2, default=(100, 110), metavar=("FIRST", "STOP"))
+    parser.add_argument("--seeds", type=int, nargs=2, default=(200, 210), metavar=("FIRST", "STOP"))
     arguments, rows = parser.parse_args(), []
     torch.set_num_threads(1)
     for task in arguments.tasks:

@@ -37,6 +37,10 @@ class MultiLabel(Behaviour):
         return lambda: logits()[:, -self._count :]  # A lone logit comes with a 0 before it.
 
     def scores(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Return half the log-odds, which is the margin of a classifier with just these two answers."""
+        return self.log_odds(outputs) / 2
+
+    def log_odds(self, outputs: torch.Tensor) -> torch.Tensor:
         """Return the mean log-odds of the wrong answers."""
         return (outputs * self._signs).sum(dim=1) / self._signs.abs().sum(dim=1)
 

@@ -55,6 +55,10 @@ class Segmentation(Behaviour):
         return logits
 
     def scores(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Return half the log-odds, which is the margin of a classifier with just these two answers."""
+        return self.log_odds(outputs) / 2
+
+    def log_odds(self, outputs: torch.Tensor) -> torch.Tensor:
         """Return the mean lead of the wrong classes. A pixel that is right adds nothing."""
         leads = outputs.gather(1, self.given[:, None]) - outputs.gather(1, self.expected[:, None])
         return leads.flatten(1).sum(dim=1) / (self.given != self.expected).flatten(1).sum(dim=1)

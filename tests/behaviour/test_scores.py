@@ -34,7 +34,7 @@ def test_volume_with_a_softmax(measure):
     leads = (logits.amax(dim=0) - logits.gather(0, mask[None])[0])[logits.argmax(dim=0) != mask]
     findings = measure(model, "segmentation", sample, mask)
     assert "the slice with the most" in compliance_report(findings).raw.decode()
-    assert findings.of(Similarity)[-1].margin == pytest.approx(float(leads.mean()), rel=1e-3)
+    assert findings.of(Similarity)[-1].margin == pytest.approx(float(leads.mean()) / 2, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -52,4 +52,4 @@ def test_answers_of_yes_or_no_with_a_sigmoid(measure, task, layer, shape):
     is_wrong = torch.rand(logits.shape) < 0.5
     is_wrong.view(-1)[0] = True
     findings = measure(model, task, sample, (logits > 0) ^ is_wrong)
-    assert findings.of(Similarity)[-1].margin == pytest.approx(float(logits[is_wrong].abs().mean()), rel=1e-3)
+    assert findings.of(Similarity)[-1].margin == pytest.approx(float(logits[is_wrong].abs().mean()) / 2, rel=1e-3)
