@@ -1,9 +1,8 @@
 """The default method on small multi-label, regression and segmentation federations.
 
-python benchmarks/task_quality.py --data-dir DIR [--tasks regression ...] [--seeds 200 210]
+python benchmarks/task_quality.py --data-dir DIR [--tasks regression ...] [--seeds 300 310]
 
-DIR holds nlupp/nlupp.jsonl.gz and wbc/wbc64.npz. Seeds below 100 were used to choose the regressor's unit, and those
-below 200 to choose the others'.
+DIR holds nlupp/nlupp.jsonl.gz and wbc/wbc64.npz. docs/tasks.md says which seeds chose each task's unit.
 """
 
 import argparse
@@ -203,7 +202,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True)
     parser.add_argument("--tasks", nargs="+", choices=WORLDS, default=list(WORLDS))
-    parser.add_argument("--seeds", type=int, nargs=2, default=(200, 210), metavar=("FIRST", "STOP"))
+    parser.add_argument("--seeds", type=int, nargs=2, default=(300, 310), metavar=("FIRST", "STOP"))
     arguments, rows = parser.parse_args(), []
     torch.set_num_threads(1)
     for task in arguments.tasks:

@@ -37,8 +37,8 @@ class MultiLabel(Behaviour):
         return lambda: logits()[:, -self._count :]  # A lone logit comes with a 0 before it.
 
     def scores(self, outputs: torch.Tensor) -> torch.Tensor:
-        """Return half the log-odds, which is the margin of a classifier with just these two answers."""
-        return self.log_odds(outputs) / 2
+        """Return a quarter of the log-odds. At a half, a two-class margin, ordinary errors accused too often."""
+        return self.log_odds(outputs) / 4
 
     def log_odds(self, outputs: torch.Tensor) -> torch.Tensor:
         """Return the mean log-odds of the wrong answers."""

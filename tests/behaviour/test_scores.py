@@ -50,6 +50,6 @@ def test_answers_of_yes_or_no_with_a_sigmoid(measure, task, layer, shape):
     model, sample = nn.Sequential(layer(), nn.Sigmoid()), torch.randn(shape)
     logits = model[0](sample).detach()
     is_wrong = torch.rand(logits.shape) < 0.5
-    is_wrong.view(-1)[0] = True
+    is_wrong.view(-1)[0], divisor = True, 4 if task == "multi-label" else 2
     findings = measure(model, task, sample, (logits > 0) ^ is_wrong)
-    assert findings.of(Similarity)[-1].margin == pytest.approx(float(logits[is_wrong].abs().mean()) / 2, rel=1e-3)
+    assert findings.of(Similarity)[-1].margin == pytest.approx(float(logits[is_wrong].abs().mean()) / divisor, rel=1e-3)
