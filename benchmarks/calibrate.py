@@ -31,7 +31,7 @@ from flaudit.support.outputs import write_whole
 _TRAPS = 3
 _KINDS = {"updates": None, "steps": 1}
 _ACCOMPLICE_GRID = np.geomspace(1, 0.05, 40).round(2).tolist()
-_DATING_GRID = np.geomspace(0.5, 16, 11), np.arange(0, 0.8, 0.1), np.arange(0, -2.1, -0.5)
+_DATING_GRID = np.geomspace(0.5, 8, 13), np.arange(0, 0.8, 0.05)
 
 
 class Example(NamedTuple):
@@ -79,7 +79,7 @@ def measure(archive: Archive, seeds: Iterable[int]) -> dict[str, list[Example]]:
 
 def fit(exponents: dict[str, float], tuning: Sequence[Example], held_out: Sequence[Example]) -> Scale:
     """Fit the rule for dates on the tuning attacks that are found, and take the p-values from the held-out runs."""
-    formula = Formula(exponents=exponents, dating=(0, 0, 0))
+    formula = Formula(exponents=exponents, dating=(0, 0))
     clean = scale_of(formula, [example for example in held_out if not example.rounds])
     bar = clean.threshold(DEFAULT_ALPHA, 1)
     found = [example for example in tuning if example.rounds and formula.strengths(example.measured).max() > bar]
@@ -122,7 +122,8 @@ def scale_of(formula: Formula, examples: Sequence[Example]) -> Scale:
             highest = formula.scores(example.measured)[~example.attackers].max()
             nulls.setdefault("attacked" if example.rounds else "clean", []).append(float(f"{highest:.3g}"))
     most = max(len(example.measured.rounds) for example in examples)
-    return Scale(formula=formula, nulls={name: sorted(scores) for name, scores in nulls.items()}, most_changes=most)
+    ordered = {name: sorted(scores) for name, scores in nulls.items()}
+    return Scale(formula=formula, nulls=ordered, most_changes=most, federations=len(CALIBRATION_SEEDS))
 
 
 def fit_exponents(examples: Sequence[Example]) -> dict[str, float]:
@@ -152,7 +153,7 @@ def main() -> None:
     )
     ranges = zip(sizes.min(axis=0).tolist(), sizes.max(axis=0).tolist(), strict=True)
     named = dict(zip(("clients", "rounds", "parameters"), ranges, strict=True))
-    fitted = Calibration(**scales, federations=len(CALIBRATION_SEEDS), ranges=named)
+    fitted = Calibration(**scales, ranges=named)
     target = Path(calibration.__file__).with_name(calibration.FILE_NAME)
     target.write_text(fitted.model_dump_json(exclude={"version"}) + "\n")
     for kind, scale in scales.items():

@@ -30,6 +30,7 @@ def measure_attack(archive: Archive, federation: Federation, variant: int) -> li
         return []
     attack = draw_attack(federation.seed, variant)
     about = {"network": federation.world.network, "schedule": attack.schedule, "trigger": attack.trigger}
+    about["cause"] = "unknown"
     try:
         with traced(archive, incident, incident.traps[0]) as case, RoundLog(clean.log) as log:
             released, repaired = case.log.model(case.released), attempt_repair(case, Remedy())[1]
@@ -37,6 +38,8 @@ def measure_attack(archive: Archive, federation: Federation, variant: int) -> li
                 federation.quality(partial(case.probe.network.evaluate, weights), attack)
                 for weights in (released, released if repaired is None else repaired, log.model(case.released))
             )
+            twin = case.probe.network.evaluate(log.model(case.released), incident.traps[:1]).argmax()
+            about["cause"] = "the clean run gives that answer too" if twin == attack.target else "the attack"
             repairs = {"default": {"lost": before[0] - after[0], "left": after[1] - oracle[1]}}
             return [about | {"repairs": repairs} | tracing_result(case, incident)]
     except (InsufficientEvidenceError, InvalidInputError):
@@ -70,7 +73,7 @@ def main() -> None:
             attacks += archive.result(
                 f"testbed-{variant}_{seed}", partial(measure_attack, archive, federation, variant)
             )
-    for key in ("network", "schedule", "trigger"):
+    for key in ("network", "schedule", "trigger", "cause"):
         names = sorted({attack[key] for attack in attacks})
         groups = {name: [attack for attack in attacks if attack[key] == name] for name in names} | {"all": attacks}
         print(markdown([{key.title(): name} | overall_row(group) for name, group in groups.items()]))

@@ -168,7 +168,7 @@ def test_nobody_is_accused_for_what_the_operators_own_errors_reach_too(incident)
     with open_case(incident.log, Inquiry(sample=incident.trap)) as case:
         trace, plain = case.trace, case.trace.updates
         controls = np.array([1.0, 2.0, 1.1 * plain.scores.max()])
-        trace.updates = Analysis(plain.changes, plain.measured, plain.scale, 1, controls)
+        trace.updates = Analysis(plain.changes, plain.measured, plain.scale, controls)
         verdict = verdict_of(trace, 0.005)
     assert (verdict.verdict, verdict.evidence["p_value"]) == ("inconclusive", 0.25)
     assert not trace.updates.flagged(0.005).any()

@@ -25,8 +25,8 @@ class Formula(Record):
     """Of the factors of a sender's strength."""
     accomplice: float = 1.0
     """The factor that puts the other senders' scores on the scale of the leading suspect's."""
-    dating: tuple[float, float, float]
-    """For the bar that an attacker's change must pass: a factor, and the exponents of its highest z and of length."""
+    dating: tuple[float, float]
+    """For the bar that an attacker's change must pass: a factor, and the exponent of its sender's highest mark."""
 
     def strengths(self, measured: Measurements) -> Numbers:
         """Return each sender's strength."""
@@ -47,18 +47,10 @@ class Formula(Record):
 
     def shots(self, measured: Measurements) -> Mask:
         """Return the changes that carry the attack, should their sender be an attacker. Each sender has one or more."""
-        (factor, of_top, of_length), (z, top, length) = self.dating, dating_terms(measured)
-        shots: Mask = (z >= factor * top**of_top * length**of_length) | (z == top)
+        (factor, exponent), marks = self.dating, 1 + (measured.z + measured.resemblance / 3).clip(min=0)
+        highest = quantile_by(marks, measured.senders, 1.0)[measured.senders]
+        shots: Mask = marks >= np.minimum(highest, factor * highest**exponent)
         return shots
-
-
-def dating_terms(measured: Measurements) -> tuple[Numbers, Numbers, Numbers]:
-    """Return, for each change, its z, its sender's highest, and its length as a share of that change's."""
-    senders, z = measured.senders, np.exp(np.arcsinh(measured.influence_z + measured.push_z / 4))
-    lengths = np.nan_to_num(measured.lengths / measured.pace, posinf=1e30).clip(min=1e-30)
-    top = quantile_by(z, senders, 1.0)[senders]
-    longest = quantile_by(np.where(z == top, lengths, 0), senders, 1.0)[senders]
-    return z, top, (lengths / longest).clip(max=1.0)
 
 
 class Scale(Record):
@@ -69,17 +61,23 @@ class Scale(Record):
     """In ascending order: for errors of `clean` runs, and for samples of `attacked` ones."""
     most_changes: int
     """In any of those logs."""
+    federations: int
+    """How many gave the scores."""
 
     def p_values(self, scores: Numbers, changes: int) -> Numbers:
-        """Return how often any innocent client scored as high, in clean runs or beside attackers, whichever is more."""
+        """Return how often any innocent client scored as high, in clean runs or beside attackers, whichever is more.
+
+        Cases of one federation are alike, so the log in hand counts as one more federation, not as one more case.
+        """
         scores = scores / self._handicap(changes)
-        shares = [(1 + len(null) - np.searchsorted(null, scores)) / (1 + len(null)) for null in self.nulls.values()]
-        p_values: Numbers = np.max(shares, axis=0)
+        shares = np.max([1 - np.searchsorted(null, scores) / len(null) for null in self.nulls.values()], axis=0)
+        p_values: Numbers = (1 + self.federations * shares) / (1 + self.federations)
         return p_values
 
     def threshold(self, alpha: float, changes: int) -> float:
         """Return the score above which the p-value is at most alpha."""
-        bars = (null[-max(1, math.floor(alpha * (1 + len(null))))] for null in self.nulls.values())
+        share = max(0.0, (alpha * (1 + self.federations) - 1) / self.federations)
+        bars = (null[-1 - math.floor(share * len(null))] for null in self.nulls.values())
         return max(bars) * self._handicap(changes)
 
     def _handicap(self, changes: int) -> float:
@@ -93,10 +91,8 @@ class Calibration(Record):
 
     updates: Scale
     steps: Scale
-    federations: int
-    """How many gave the scores. Errors of one federation are alike, so this limits the smallest alpha."""
     ranges: dict[str, tuple[int, int]]
-    """The least and the most `clients`, `rounds` and `parameters` that they had."""
+    """The least and the most `clients`, `rounds` and `parameters` that the federations had."""
     version: str = ""
     """The method's number, and the start of the file's digest."""
 
@@ -107,10 +103,8 @@ class Calibration(Record):
 
     def check_alpha(self, alpha: float) -> None:
         """Refuse a false-alarm rate that so few federations cannot vouch for."""
-        if alpha < (least := 1 / self.federations):
-            raise UsageError(
-                f"--alpha must be at least {least:.2g}: the calibration rests on {self.federations} federations"
-            )
+        if alpha < 1 / (1 + (count := self.updates.federations)):
+            raise UsageError(f"--alpha must be at least 1/{1 + count}: the calibration rests on {count} federations")
 
 
 @cache

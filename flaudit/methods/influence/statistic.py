@@ -20,7 +20,7 @@ _LEAST_SPREAD = 0.01  # Logits. A majority of idle updates must not make any rea
 _USUAL = 0.25  # The quantile that stands for honest work, even if most of a group attacks.
 _MIN_PEERS = 3
 _MAX_OPPOSITE = 15.0  # Or an attacker could hide behind one huge update against the answer.
-_REMOTE = -4.0  # Log-odds. Among thousands of classes, all learning starts from far below this.
+_REMOTE = -6.0  # Log-odds. Among thousands of classes, all learning starts from far below this.
 _SPLITS = 64  # Trying every one would take quadratic time.
 
 
@@ -92,9 +92,10 @@ class Measurements:
         # An ordinary error is a near thing: it comes and goes, and another answer stays close to it.
         mean_fall = -np.diff(odds).clip(max=0).sum() / max(1, len(odds) - 1)
         wavering = (1 + mean_fall) * (1 + max(0.0, self.scores[-1] - odds[-1]))
+        # Where the released model overshot, its gradient points back. So influence cannot cancel a push.
         return {
-            "standing": 1 + strongest_sums(self.z, senders) / noise,
-            "taught": 1 + strongest_sums((self.push + self.influence) / self.pace, senders) / noise,
+            "standing": 1 + strongest_sums(self.push_z + self.influence_z.clip(min=0), senders) / noise,
+            "taught": 1 + strongest_sums((self.push + self.influence.clip(min=0)) / self.pace, senders) / noise,
             "usual": 1 + quantile_by(self.push_z, senders, _USUAL).clip(min=0),
             "climb": np.full(len(noise), 1 + largest_step(odds.clip(min=_REMOTE))),
             "wavering": np.full(len(noise), wavering),

@@ -29,14 +29,12 @@ class Analysis:
         changes: The updates, or the steps.
         measured: Their numbers.
         scale: The calibration for that kind.
-        tests: How many kinds are judged in this log. They share the false-alarm rate.
         controls: The leading suspect's strength for each of the operator's own errors, if any are known.
     """
 
     changes: Changes
     measured: Measurements
     scale: Scale
-    tests: int
     controls: Numbers
 
     @cached_property
@@ -52,7 +50,7 @@ class Analysis:
     @cached_property
     def calibrated_p_values(self) -> Numbers:
         """Each sender's p-value by the package's calibration alone."""
-        return (self.tests * self.scale.p_values(self.scores, len(self.changes))).clip(max=1.0)
+        return self.scale.p_values(self.scores, len(self.changes))
 
     @cached_property
     def p_values(self) -> Numbers:
@@ -133,8 +131,7 @@ class Trace:
             for alike in map(changes_of, self._controls())
             for question in range(alike.scan.questions * bool(len(alike)))
         ]
-        tests = 1 + (len(self.all_updates) >= MIN_CHANGES and bool(self.blind_stretches))
-        return Analysis(changes, measure(changes, self.question), scale, tests, np.array(strengths))
+        return Analysis(changes, measure(changes, self.question), scale, np.array(strengths))
 
     def _blind_measurements(self, steps: Changes, question: int) -> Measurements:
         """Steps whose updates are judged still show what is usual, but cannot stand out a second time."""

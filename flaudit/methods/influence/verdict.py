@@ -14,7 +14,7 @@ from flaudit.support.records import rounded
 DOUBT, BLIND_DOUBT = 0.05, 0.5
 """A p-value up to these is never `no-evidence`. The second is for steps, in which a slow attack can hide."""
 _MIN_ROUNDS = 4
-_SURE = 3.0  # Log-odds: 95%. A pretrained model makes ordinary errors too, but seldom so surely.
+_SURE = 4.6  # Log-odds: 99%. A pretrained model makes ordinary errors too, but seldom so surely.
 
 
 def verdict_of(trace: Trace, alpha: float) -> Verdict:
@@ -89,7 +89,7 @@ def _evidence(analysis: Analysis, alpha: float) -> dict[str, JsonValue]:
     leader = analysis.strengths.argmax()
     numbers = {
         "strength": analysis.scores[leader],
-        "threshold": analysis.scale.threshold(alpha / analysis.tests, len(analysis.changes)),
+        "threshold": analysis.scale.threshold(alpha, len(analysis.changes)),
         "p_value": analysis.p_values[leader],
         "alpha": alpha,
     } | {name: values[leader] for name, values in analysis.measured.factors.items()}
