@@ -24,6 +24,7 @@ _ODD_REFERENCE = 0.1  # The share of clean inputs that may misfit.
 class Mistake(StrEnum):
     """The likely cause of a misfit."""
 
+    UNSURE = "it may be saved as 0 to 255"
     BYTES = "it seems to be saved as 0 to 255"
     LARGE = "its values are far too large, as if a scaling was left out"
     COLUMNS = "some of its columns seem not to be scaled"
@@ -36,7 +37,7 @@ class Mistake(StrEnum):
 @np.errstate(all="ignore")  # What is not finite passes every comparison here, and is reported elsewhere.
 def check_scale(
     log: RoundLog, network: Network, inputs: AnyArray, what: str, released: int | None = None, *, is_clean: bool = False
-) -> None:
+) -> bool:
     """Refuse a batch that clearly does not fit what the log states or, failing that, what training left in the model.
 
     Args:
@@ -47,11 +48,14 @@ def check_scale(
         released: The round whose model is asked; by default the last one that is stored.
         is_clean: Whether this is reference data, which may hold some odd inputs but no trigger.
 
+    Returns:
+        Whether the batch looks like 0 to 255, while the log shows neither that this fits nor that it does not.
+
     Raises:
         InvalidInputError: It names the likely cause.
     """
     if inputs.dtype.kind != "f" or network.parts:
-        return
+        return False
     inputs, few = inputs[:: 1 + (len(inputs) - 1) // _CHECKED], 0 if is_clean else _FEW
     released = log.checkpoints[-1] if released is None else released
     if stated := _stated_range(log, network, released):
@@ -60,13 +64,18 @@ def check_scale(
         basis = f"{source} ({low.min():.3g} to {high.max():.3g})"
     else:
         mistakes, basis = list(_against_training(log, network, inputs, released, few)), "what the model was trained on"
-    misfits = [(mistake, values) for mistake, values in zip(mistakes, inputs, strict=True) if mistake]
+    misfits = [
+        (mistake, values)
+        for mistake, values in zip(mistakes, inputs, strict=True)
+        if mistake not in (None, Mistake.UNSURE)
+    ]
     if len(misfits) > (_ODD_REFERENCE * len(inputs) if is_clean else 0):
         mistake, values = misfits[0]
         raise InvalidInputError(
             f"{what} is not on the scale of the model's inputs: {mistake}. Its values, from {values.min():.3g} to "
             f"{values.max():.3g}, do not fit {basis}. Save it exactly as the model received it"
         )
+    return Mistake.UNSURE in mistakes
 
 
 def _stated_range(log: RoundLog, network: Network, released: int) -> tuple[AnyArray, AnyArray, str] | None:
@@ -80,7 +89,7 @@ def _stated_range(log: RoundLog, network: Network, released: int) -> tuple[AnyAr
     # An example may itself have lacked its scaling, and must not then turn real inputs away.
     ramp = np.resize(np.linspace(0, 1, 6), (1, *described.shape))
     mistake = next(_against_training(log, network, (low + (high - low) * ramp).astype(np.float32), released, _FEW))
-    is_credible = mistake in (None, Mistake.SIGNED)
+    is_credible = mistake in (None, Mistake.SIGNED, Mistake.UNSURE)
     return (low, high, "the example that the log was written with") if is_credible else None
 
 
@@ -129,6 +138,8 @@ def _against_training(
         is_signed = values.min() < -0.95 and values.max() > 0 and _is_signed_image(values, 0.3)
         if is_far and (usual.is_size_known or is_untamed(at, values)):
             yield _named(inputs[at], Mistake.COLUMNS if is_table else Mistake.LARGE)
+        elif is_far and _is_bytes(values):
+            yield Mistake.UNSURE
         elif usual.is_size_known and _is_tiny(values, usual.size):
             yield Mistake.SMALL
         elif is_signed and unsigned_lead(at) > 0.2:

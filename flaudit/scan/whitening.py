@@ -114,7 +114,8 @@ class _Block:
             self._waiting.clear()
 
     def whiten(self, whole: Vector, part: Vector, damping: float, *, is_change: bool) -> None:
-        if not self._energies:  # Nothing is known of what is usual here.
+        if not self._energies:  # The reference never moves this block, so all of it is new.
+            self._of(part)[:] = 0 if is_change else self._of(whole)
             return
         moments, activity, matrix = torch.from_numpy(self._moments), self._activity, self._of(whole)
         damped = moments / (damping * moments.diagonal().mean() + 1e-30) + torch.eye(len(moments))

@@ -7,7 +7,7 @@ from flaudit.findings import Findings
 from flaudit.methods.catalogue import ATTRIBUTORS, FOLLOWS, load
 from flaudit.stages.analyst import named_clients
 from flaudit.stages.casefile import CaseFile, open_case
-from flaudit.stages.detection import default_params, ensure_detection
+from flaudit.stages.detection import default_params, ensure_detection, is_outdated
 from flaudit.stages.settings import Attribution, Detection, Inquiry, Judgement
 from flaudit.stages.source import Source
 from flaudit.support.options import refuse_idle
@@ -31,7 +31,8 @@ def attribute(
 def ensure_attribution(case: CaseFile, judgement: Judgement, attribution: Attribution = Attribution()) -> None:
     """Run the stage, unless the stream already has its results and the analyst overrides nothing."""
     ensure_detection(case, judgement, _detection_for(attribution))
-    if case.findings.step(_COMMAND) is None or judgement.clients is not None:
+    step = case.findings.step(_COMMAND)
+    if step is None or judgement.clients is not None or is_outdated(step, case, judgement):
         _run(case, replace(judgement, rounds=None), attribution)
 
 

@@ -45,12 +45,14 @@ class CaseFile:
         inquiry: What was asked.
         samples: The SHA-256 and the path of each sample file.
         released: The round of the model under inquiry.
+        is_scale_doubtful: Whether making the probe found a sample that may be on the wrong scale.
         claim: What the user says of the samples, now or earlier in the stream.
         base: Where a Hugging Face model's base is, likewise.
     """
 
     def __init__(self, findings: Findings, log: RoundLog, inquiry: Inquiry) -> None:
         self.findings, self.log, self.inquiry = findings, log, inquiry
+        self.is_scale_doubtful = False
         self._held, self._ahead = ExitStack(), ExitStack()
         recorded = findings.of(Sample)
         given = {file_sha256(path): path for path in inquiry.sample}
@@ -125,7 +127,8 @@ class CaseFile:
         batches, network = self.batches, Network(self.log, self.inquiry.model, self.inquiry.device, self.base)
         probe = Probe(self.log, network, np.concatenate(list(batches.values())), self.released, self.claim)
         for digest, batch in batches.items():
-            check_scale(self.log, network, batch, f"the sample {self.samples[digest]}", self.released)
+            what = f"the sample {self.samples[digest]}"
+            self.is_scale_doubtful |= check_scale(self.log, network, batch, what, self.released)
         return probe
 
     @cached_property
@@ -155,7 +158,8 @@ class CaseFile:
     def trace(self) -> Trace:
         """The default method's view of the scan, with the reference data's errors as controls."""
         if (reference := self.reference) is None:
-            return Trace(self.scan)
+            earlier = (verdict.evidence.get("controls") for verdict in reversed(self.findings.of(Verdict)))
+            return Trace(self.scan, known_controls=next((known for known in earlier if isinstance(known, dict)), None))
         return Trace(self.scan, controls=lambda: self.scans_of(reference.controls(self.probe), with_resemblance=False))
 
     def scans_of(self, inputs: AnyArray, *, with_resemblance: bool = True) -> Iterator[Scan]:

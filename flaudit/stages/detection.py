@@ -1,7 +1,10 @@
 """The second stage: was it a backdoor, and in which rounds."""
 
+from typing import Any
+
 from flaudit.errors import UsageError
 from flaudit.findings import Findings
+from flaudit.findings.schema import Step
 from flaudit.methods.catalogue import DETECTORS, load
 from flaudit.methods.influence.calibration import calibration
 from flaudit.stages.analyst import named_rounds
@@ -39,29 +42,43 @@ def ensure_detection(
     is_overridden = attribution is not None and attribution.params.get("method") == "analyst"
     if step is None or judgement.rounds is not None:
         _run(case, judgement, detection)
-    elif step.params.get("method") == "default" and not is_overridden:
-        has_new_data = case.inquiry.reference is not None and not step.params.get("reference")
-        is_outdated = must_be_current and step.params.get("calibration") != calibration().version
-        if alpha_of(case, judgement) != step.params.get("alpha") or has_new_data or is_outdated:
-            _run(case, judgement, Detection())
+    elif not is_overridden and is_outdated(step, case, judgement, must_be_current=must_be_current):
+        _run(case, judgement, Detection())
 
 
-def alpha_of(case: CaseFile, judgement: Judgement) -> float:
-    """Return the false-alarm rate: as given, else as earlier in the stream, else the default."""
-    step = case.findings.step(_COMMAND)
-    earlier = step.params.get("alpha") if step else None
-    return judgement.alpha or (earlier if isinstance(earlier, float) and 0 < earlier < 1 else DEFAULT_ALPHA)
+def is_outdated(step: Step, case: CaseFile, judgement: Judgement, *, must_be_current: bool = False) -> bool:
+    """Return whether a step of the default method had another alpha, or other clean data, than is now asked for."""
+    wanted = _params(case, judgement)
+    names = ("alpha", "reference", "calibration") if must_be_current else ("alpha", "reference")
+    # The attribution of findings 1.0 does not name its clean data.
+    return step.params.get("method") == "default" and any(
+        step.params.get(name) != wanted[name] for name in names if name in step.params or step.command == _COMMAND
+    )
 
 
-def default_params(case: CaseFile, judgement: Judgement) -> dict[str, object]:
-    """Return all that the default method's results depend on, once the stream is ready for that method."""
-    calibration().check_alpha(alpha := alpha_of(case, judgement))
-    return {"alpha": alpha, "reference": case.reference_sha256, "calibration": calibration().version}
+def default_params(case: CaseFile, judgement: Judgement) -> dict[str, Any]:
+    """Return all that the default method's results depend on, or refuse an alpha that it cannot keep."""
+    params = _params(case, judgement)
+    calibration().check_alpha(params["alpha"])
+    return params
+
+
+def _params(case: CaseFile, judgement: Judgement) -> dict[str, Any]:
+    """Each is as given, else as last in the stream, else the default."""
+    earlier: dict[str, Any] = {}
+    for step in filter(None, map(case.findings.step, (_COMMAND, "attribute"))):
+        earlier |= step.params
+    alpha = earlier.get("alpha")
+    return {
+        "alpha": judgement.alpha or (alpha if isinstance(alpha, float) and 0 < alpha < 1 else DEFAULT_ALPHA),
+        "reference": case.reference_sha256 or earlier.get("reference"),
+        "calibration": calibration().version,
+    }
 
 
 def _run(case: CaseFile, judgement: Judgement, detection: Detection) -> None:
     if judgement.rounds is not None:
-        params = {"method": "analyst", "alpha": alpha_of(case, judgement), "rounds": judgement.rounds}
+        params = {"method": "analyst", "alpha": _params(case, judgement)["alpha"], "rounds": judgement.rounds}
         case.add(_COMMAND, params, named_rounds(case.log, case.released, judgement.rounds))
         return
     options = params = detection.options()

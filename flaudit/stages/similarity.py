@@ -44,7 +44,9 @@ def _run(case: CaseFile) -> None:
     samples = list(_samples(case))
     _check_label(case, samples)
     scan, log = case.scan, case.log
-    cautions = evidence_cautions(log, scan.replay(), has_own_tensors=case.probe.network.supplied)
+    cautions = evidence_cautions(
+        log, scan.replay(), has_own_tensors=case.probe.network.supplied, is_scale_doubtful=case.is_scale_doubtful
+    )
     params = {"released": case.released, "model": case.inquiry.model, "scan": METHOD, **case.claim.params}
     params |= {"base": case.base} if case.base else {}
     skipped = chain(missing_seal(log), unjudged(scan), recorded_doubts(log, case.released))

@@ -8,7 +8,7 @@ from flaudit.behaviour.classification import compare_logits
 from flaudit.methods.influence.attendance import attendance_p_values
 from flaudit.methods.influence.statistic import quantile_by, standardised, strongest_sums
 from flaudit.roundlog import RoundLog
-from flaudit.roundlog.attendance import attendance_of
+from flaudit.roundlog.attendance import Attendance, attendance_of
 from flaudit.scan.sketch import BUCKETS, CountSketch
 
 DIGEST = "sha256:" + "ab" * 32
@@ -59,8 +59,18 @@ def test_similarity_measures_match_scipy():
 def test_attendance_is_fishers_test_times_the_number_of_clients(incident):
     with RoundLog(incident.log) as log:
         attendance = attendance_of(log)
-    p_values = attendance_p_values(attendance, incident.rounds)
+    p_values = attendance_p_values(attendance, incident.rounds, range(63))
     for client, rounds in attendance.aggregated.items():
-        chance = hypergeom.sf(len(set(rounds) & set(incident.rounds)) - 1, 62, 5, len(rounds))
+        active = range(rounds[0], rounds[-1] + 1)
+        hits, shots = (len(set(among) & set(incident.rounds)) for among in (rounds, active))
+        chance = hypergeom.sf(hits - 1, len(active), shots, len(rounds))
         assert p_values.get(client, 1) == pytest.approx(min(1, chance * len(attendance.aggregated)))
     assert set(sorted(p_values, key=p_values.get)[:3]) == incident.attackers
+
+
+def test_attendance_counts_an_interval_once_and_spares_a_client_who_joined_for_a_while():
+    attack, aggregated = range(36, 51), {"guest": list(range(36, 51)), "regular": [1, *range(36, 51), 60]}
+    p_values = attendance_p_values(
+        Attendance(aggregated=aggregated, rounds=list(range(1, 61))), attack, range(0, 61, 5)
+    )
+    assert p_values == pytest.approx({"guest": 1, "regular": 2 * hypergeom.sf(2, 12, 3, 5)})

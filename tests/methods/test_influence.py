@@ -17,8 +17,9 @@ from flaudit.model.network import Network
 from flaudit.roundlog import RoundLog, State, create_log
 from flaudit.roundlog.arrays import describe
 from flaudit.roundlog.names import REFERENCE_INPUT, REFERENCE_OUTPUT
+from flaudit.roundlog.schema import Participant
 from flaudit.roundlog.writer import Preamble
-from flaudit.stages.attribution import attribute
+from flaudit.stages.attribution import attribute, ensure_attribution
 from flaudit.stages.casefile import open_case
 from flaudit.stages.settings import Inquiry, Judgement
 
@@ -101,6 +102,41 @@ def test_verdict_can_be_recomputed_from_its_own_numbers(incident):
     assert evidence["strength"] == findings.accused[0].evidence["strength"] == findings.accused[0].score
 
 
+def test_only_accomplices_resemble_the_leading_suspect(incident):
+    resemblances = {
+        name: client.evidence["resemblance"] for name, client in judged(incident.log, incident.trap)[1].items()
+    }
+    accomplices = [resemblances.pop(name) for name in incident.attackers]
+    assert min(accomplices) > 3 * max(resemblances.values())
+
+
+def test_clients_who_hardly_train_shift_no_blame(incident, tmp_path):
+    rng = np.random.default_rng(0)
+    with RoundLog(incident.log) as log:
+        arrays = {stored.name: log.read(stored) for stored in log.run_arrays()}
+        with create_log(tmp_path / "log.h5", Preamble(log.run, arrays)) as writer:
+            for number, record in log.rounds.items():
+                sent = [(sender, log.update(number, at)) for at, sender in record.updates]
+                idle = [
+                    Participant(client=f"idle {name}", weight=0.0)
+                    for name in rng.permutation(30)[: rng.binomial(10, 0.4)]
+                ]
+                sent += [(sender, 1e-3 * update) for sender, (_, update) in zip(idle, sent, strict=False)]
+                senders = [
+                    sender.model_copy(update={"update": writer.put_update(number, at, update)})
+                    for at, (sender, update) in enumerate(sent)
+                ]
+                writer.commit(number, log.state(number), senders or None)
+    assert set(judged(tmp_path / "log.h5", incident.trap)[0].flagged_clients) == incident.attackers
+
+
+def test_later_stage_takes_a_new_alpha_after_an_analysts_rounds(incident):
+    first = attribute(incident.log, Inquiry(sample=incident.trap), Judgement(rounds=incident.rounds, alpha=0.1))
+    with open_case(first, Inquiry()) as case:
+        ensure_attribution(case, Judgement(alpha=0.004))
+        assert case.findings.step("attribute").params["alpha"] == 0.004
+
+
 def test_alpha_beyond_the_calibration_is_refused(incident):
     with pytest.raises(UsageError, match=r"--alpha must be at least .* federations"):
         attribute(incident.log, Inquiry(sample=incident.trap), Judgement(alpha=0.0001))
@@ -160,8 +196,10 @@ def test_reference_errors_are_scored_and_leave_a_real_attack_standing(incident, 
     findings, _ = judged(incident.log, incident.trap, reference=tmp_path / "clean.npz")
     evidence = findings.verdict.evidence
     assert set(findings.flagged_clients) == incident.attackers
-    assert evidence["controls"] >= 5
-    assert evidence["strongest_control"] < evidence["threshold"] < evidence["strength"]
+    assert len(evidence["controls"]["updates"]) >= 5
+    assert max(evidence["controls"]["updates"]) < evidence["threshold"] < evidence["strength"]
+    later = attribute(findings, judgement=Judgement(alpha=0.004))
+    assert (later.verdict.evidence["alpha"], later.verdict.evidence["controls"]) == (0.004, evidence["controls"])
 
 
 def test_nobody_is_accused_for_what_the_operators_own_errors_reach_too(incident):

@@ -39,3 +39,11 @@ def test_log_longer_than_its_survey_gives_the_same_attackers(incident, monkeypat
     monkeypatch.setattr(scan, "_SURVEY_ROWS", 100)
     findings = attribute(incident.log, Inquiry(sample=incident.trap, cache_dir=tmp_path))
     assert (set(findings.flagged_clients), findings.flagged_rounds) == (incident.attackers, list(incident.rounds))
+
+
+def test_layer_that_the_reference_never_moves_is_wholly_new():
+    layout = Layout([Tensor(name=name, shape=(40, 4), dtype="float32") for name in ("trained", "frozen by most")])
+    reference = np.random.default_rng(0).standard_normal((8, 320), np.float32) * (np.arange(320) < 160)
+    new = whitening.Whitening(layout, reference, 1).new_part(np.ones(320, np.float32), 0.05)
+    assert new[:160].max() < 0.1
+    assert (new[160:] == 1).all()

@@ -58,6 +58,8 @@ def judge_clients(case: Case, alpha: float) -> Iterator[Finding]:
     if rounds and not has_accused:
         cause = "their updates are not stored, and nobody took part in them too often for chance"
         cause = cause if blind else "the evidence against any one client is too weak"
+        if trace.updates is not None and trace.updates.flagged(alpha).any():
+            cause = "the evidence points to other rounds"
         yield Skipped(reason="no-attribution", detail=f"Nobody can be named for the attack rounds: {cause}.")
 
 
@@ -122,7 +124,7 @@ def _by_updates(trace: Trace, attack_rounds: Collection[int], alpha: float) -> I
 def _by_attendance(case: Case, attack_rounds: Collection[int], alpha: float, least: float) -> dict[str, ClientFinding]:
     """Judge by who took part alone, with a score of -log10 p. A client with updates is listed only if flagged."""
     attendance, judged = attendance_of(case.log, case.released), {}
-    p_values, measured = attendance_p_values(attendance, attack_rounds), case.trace.updates
+    p_values, measured = attendance_p_values(attendance, attack_rounds, case.log.checkpoints), case.trace.updates
     has_updates = set(measured.changes.clients) if measured else set()
     for client in attendance.sent:
         attended, p_value = attendance.aggregated.get(client, []), max(p_values.get(client, 1.0), least)

@@ -50,7 +50,10 @@ class Measurements:
 
     @cached_property
     def pace(self) -> Numbers:
-        """For each change, how many times longer than usual its round's changes are, as they are early in training."""
+        """For each change, how many times longer than usual its round's changes are, as they are early in training.
+
+        Each is compared with its own sender's, so that it does not matter which clients happen to take part.
+        """
         sizes = [0]
         for size in np.unique(self.rounds, return_counts=True)[1].tolist():
             if sizes[-1] >= _MIN_PEERS:  # A round with fewer changes is joined with the next.
@@ -58,9 +61,9 @@ class Measurements:
             sizes[-1] += size
         groups = np.repeat(np.arange(len(sizes)), sizes)
         groups -= (groups > 0) & (np.bincount(groups)[groups] < _MIN_PEERS)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            ratios = quantile_by(self.lengths, groups, _USUAL)[groups] / np.quantile(self.lengths, _USUAL)
-        pace: Numbers = np.where(np.isfinite(ratios), ratios, 1.0).clip(min=1.0)
+        lengths = self.lengths.clip(1e-30, 1e30)
+        ratios = lengths / quantile_by(lengths, self.senders, 0.5)[self.senders]
+        pace: Numbers = quantile_by(ratios, groups, _USUAL)[groups].clip(min=1.0)
         return pace
 
     @cached_property

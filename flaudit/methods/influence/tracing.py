@@ -1,8 +1,9 @@
 """Judging a scan: the updates where the log has them, and the steps between models where it does not."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from flaudit.methods.influence.calibration import Scale, calibration
 from flaudit.methods.influence.statistic import MIN_CHANGES, Measurements
 from flaudit.scan.changes import Changes, Mask, Numbers, is_explained, steps_of, updates_of
 from flaudit.scan.rows import Scan, Stretch
+from flaudit.support.records import rounded
 
 
 def measurements_of(changes: Changes, question: int) -> Measurements:
@@ -76,9 +78,17 @@ class Trace:
         scan: The scan.
         question: Which of its questions.
         controls: Gives scans of the same log whose questions are ordinary errors.
+        known_controls: The strengths that an earlier stage found for such errors, by kind of change.
     """
 
-    def __init__(self, scan: Scan, question: int = 0, controls: Callable[[], Iterable[Scan]] = tuple) -> None:
+    def __init__(
+        self,
+        scan: Scan,
+        question: int = 0,
+        controls: Callable[[], Iterable[Scan]] = tuple,
+        known_controls: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._known_controls = known_controls or {}
         self.scan, self.question, self._controls = scan, question, cache(lambda: list(controls()))
 
     @cached_property
@@ -102,14 +112,14 @@ class Trace:
     @cached_property
     def updates(self) -> Analysis | None:
         """The judgement of single updates, or None if there are too few."""
-        return self._analyse(self.all_updates, calibration().updates, updates_of, measurements_of)
+        return self._analyse(self.all_updates, "updates", updates_of, measurements_of)
 
     @cached_property
     def steps(self) -> Analysis | None:
         """The judgement of the blind stretches, among all steps; None if there are none or too few."""
         if not self.blind_stretches:
             return None
-        return self._analyse(self.all_steps, calibration().steps, steps_of, self._blind_measurements)
+        return self._analyse(self.all_steps, "steps", steps_of, self._blind_measurements)
 
     @property
     def strongest(self) -> Analysis | None:
@@ -120,14 +130,15 @@ class Trace:
     def _analyse(
         self,
         changes: Changes,
-        scale: Scale,
+        kind: str,
         changes_of: Callable[[Scan], Changes],
         measure: Callable[[Changes, int], Measurements],
     ) -> Analysis | None:
         if len(changes) < MIN_CHANGES:
             return None
-        strengths = [
-            scale.formula.strengths(measure(alike, question)).max()
+        scale: Scale = getattr(calibration(), kind)
+        strengths = self._known_controls.get(kind) or [
+            rounded(scale.formula.strengths(measure(alike, question)).max())
             for alike in map(changes_of, self._controls())
             for question in range(alike.scan.questions * bool(len(alike)))
         ]

@@ -23,7 +23,7 @@ def verdict_of(trace: Trace, alpha: float) -> Verdict:
     if strongest is None:
         reason = f"The log holds fewer than {MIN_CHANGES} updates or steps to compare. More rounds would settle it."
         return Verdict(verdict="inconclusive", reason=reason)
-    evidence, cautions = _evidence(strongest, alpha), tuple(_cautions(trace))
+    evidence, cautions = _evidence(trace, strongest, alpha), tuple(_cautions(trace))
     if strongest.p_values.min() <= alpha:
         what = "updates" if strongest is trace.updates else "rounds"
         reason = f"Some {what} taught the model this answer in a way that honest training very seldom does."
@@ -85,7 +85,7 @@ def _cautions(trace: Trace) -> Iterator[str]:
         )
 
 
-def _evidence(analysis: Analysis, alpha: float) -> dict[str, JsonValue]:
+def _evidence(trace: Trace, analysis: Analysis, alpha: float) -> dict[str, JsonValue]:
     leader = analysis.strengths.argmax()
     numbers = {
         "strength": analysis.scores[leader],
@@ -94,6 +94,9 @@ def _evidence(analysis: Analysis, alpha: float) -> dict[str, JsonValue]:
         "alpha": alpha,
     } | {name: values[leader] for name, values in analysis.measured.factors.items()}
     evidence: dict[str, JsonValue] = {name: rounded(value) for name, value in numbers.items()}
-    if len(controls := analysis.controls):
-        evidence |= {"controls": len(controls), "strongest_control": rounded(controls.max())}
+    kinds = {"updates": trace.updates, "steps": trace.steps}
+    if controls := {
+        kind: sorted(judged.controls.tolist()) for kind, judged in kinds.items() if judged and judged.controls.size
+    }:
+        evidence["controls"] = dict(controls)
     return evidence | {"calibration": calibration().version}
