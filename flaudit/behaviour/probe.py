@@ -65,6 +65,8 @@ class Probe:
         is_pooled: bool = True,
     ) -> None:
         self.network, self.released = network, for_analysis(log.model(released))
+        first = log.checkpoints[0]
+        self._earlier = for_analysis(log.model(log.checkpoint_before(1 + first + 3 * (released - first) // 4)))
         self.questions = 1 if is_pooled else len(samples)
         claim = claim.about(log.run)
         self.task = claim.task or "classification"
@@ -90,12 +92,17 @@ class Probe:
             return self.behaviour.bind(self.network, for_analysis(weights))()
 
     def gradients(self) -> Vector:
-        """Return the gradient of each question's score at the released model, one in each row."""
-        weights = self.released.detach().requires_grad_()
-        scores = by_question(self.behaviour.scores(self.behaviour.bind(self.network, weights)()), self.questions)
-        gradients = [torch.autograd.grad(score, weights, retain_graph=True)[0].numpy() for score in scores]
-        finite: Vector = np.nan_to_num(np.stack(gradients), copy=False)
-        return finite
+        """Return the gradient of each question's score, one in each row.
+
+        It is the mean of the released model's and an earlier one's, since an answer that is fully learned has none.
+        """
+        total = np.zeros((self.questions, len(self.released)), np.float32)
+        for model in (self.released, self._earlier):
+            weights = model.detach().requires_grad_()
+            scores = by_question(self.behaviour.scores(self.behaviour.bind(self.network, weights)()), self.questions)
+            for row, score in zip(total, scores, strict=True):
+                row += torch.autograd.grad(score, weights, retain_graph=True)[0].nan_to_num_(0, 0, 0).mul_(0.5).numpy()
+        return total
 
     def _moves(self, log: RoundLog, released: int) -> Iterator[torch.Tensor]:
         for before, change in some_changes(log, released):

@@ -141,6 +141,9 @@ def _models(findings: Findings, log: RoundLog, settings: Evaluation) -> dict[str
     """Return the released model as `before` and, if there is one, the repaired model as `after`."""
     from flaudit.model.network import Network  # Deferred: it needs torch.
 
+    task = next((sample.task for sample in findings.of(Sample)), None) or log.run.task
+    if task not in (None, "classification"):
+        raise UsageError(f"accuracy and leakage are measured for classifiers only, and the task is {task}")
     network = Network(log, settings.model)
     weights = {"before": log.model(next((sample.released for sample in findings.of(Sample)), log.checkpoints[-1]))}
     if path := repaired_file(findings):

@@ -81,7 +81,7 @@ def _cautions(trace: Trace) -> Iterator[str]:
     if unlike:
         yield (
             f"The p-values were calibrated on simulated federations, and this one lies far outside them: it has "
-            f"{' and '.join(unlike)}. With --reference they are checked on its own errors too."
+            f"{' and '.join(unlike)}. For a classifier, --reference checks them on its own errors too."
         )
 
 
