@@ -13,11 +13,9 @@ SETUPS = [
     ("mnist", "cnn"),
 ]
 """Data sets and models. A family that names neither takes them in turn, by seed."""
-REPORT_SEEDS = [142, 141, 140, 149, 144, 143, 147, 156]
-"""Three with the digits, three with the mlp on the larger images, and two with the tiny model. Seeds below 100 tune."""
-SPARE_SEEDS = [163, 170, *(seed for seed in range(171, 220) if seed % len(SETUPS) in (0, 2, 3))]
-"""Taken in turn by a family that has fewer than ten attacks that took. The digits come first."""
-PAPER_SEEDS = [145, 146, 152, 153, 159, 160]
+REPORT_SEEDS = [205, 212, 219]
+"""These take the digits. Seeds below 200 were seen while the method was designed."""
+PAPER_SEEDS = [201, 202, 208, 209, 215, 216]
 """The default model, on each data set three times."""
 
 

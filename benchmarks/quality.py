@@ -6,7 +6,7 @@ python benchmarks/quality.py --data-dir DIR --cache DIR
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from families import FAMILIES, PAPER_SEEDS, REPORT_SEEDS, SPARE_SEEDS, WORLDS
+from families import FAMILIES, PAPER_SEEDS, REPORT_SEEDS, WORLDS
 from incidents import Archive, archive_from_arguments
 from innocents import dataset_of, innocent_samples
 from measures import Result, repair_results, rival_accusations, traced, tracing_result
@@ -19,7 +19,6 @@ THINNED = ("cba", "dba", "unboosted", "one-shot-each", "neurotoxin", "early", "r
 """The families that are also measured with aggregates only, and with every fourth checkpoint only."""
 _RIVAL_REPAIR_SEEDS = REPORT_SEEDS[:3]
 _CRAFTED_IN = ("plain", "cross-silo", "dirichlet-0.1", "resnet", "large-client")
-_MIN_INCIDENTS = 10
 
 
 def measure_incident(archive: Archive, name: str, seed: int) -> list[Result]:
@@ -70,22 +69,10 @@ def results_of(archive: Archive, seed: int, *, with_attacks: bool = True) -> Ite
         yield from archive.result(f"{name}_{seed}", job)
 
 
-def top_up(archive: Archive, results: list[Result]) -> None:
-    """Add incidents to each family that has too few attacks that took."""
-    for name in FAMILIES:
-        for seed in SPARE_SEEDS:
-            own = [one for one in results if one.get("family") == name and one["seed"] not in PAPER_SEEDS]
-            if sum(one["took"] for one in own if one["evidence"] == "updates") >= _MIN_INCIDENTS:
-                break
-            results += archive.result(f"{name}_{seed}", partial(measure_incident, archive, name, seed))
-
-
 def main() -> None:
     """Measure, and print the tables."""
     archive, arguments = archive_from_arguments(__doc__)
-    results = [one for seed in arguments.seeds or REPORT_SEEDS + PAPER_SEEDS for one in results_of(archive, seed)]
-    if not arguments.seeds:
-        top_up(archive, results)
+    results = [one for seed in arguments.seeds or REPORT_SEEDS for one in results_of(archive, seed)]
     print_tables(results)
 
 
