@@ -7,6 +7,7 @@ import pytest
 
 from flaudit.findings import dump_findings, read_findings
 from flaudit.inspection.validation import validate
+from flaudit.stages.attribution import attribute
 
 FIXTURES = Path(__file__).parents[2] / "spec/fixtures/1.0"
 DIGEST = "sha256:983b1e5f5769eb0f344465cd450daa4faa9e7c6149768c3d618613b6300fa384"
@@ -28,3 +29,19 @@ def test_stream_opens_whole():
 def test_container_is_written_with_the_same_bytes(flaudit, contents):
     flaudit("convert log.h5 -o copy")
     assert contents(Path("copy")) == contents(FIXTURES / "log")
+
+
+def test_stream_can_be_piped_on(here):
+    """Today's attribution needs today's scan, so the earlier stages run again. The old lines stay."""
+    old = read_findings("findings.jsonl")
+    new = attribute("findings.jsonl")
+    assert new.lines[: len(old.lines)] == old.lines
+    assert (new.flagged_clients, new.flagged_rounds) == (["east"], [6, 8])
+    assert new.accused[0].p_value <= 0.005
+
+
+def test_stream_of_version_1_1_opens_whole():
+    findings = read_findings(FIXTURES.with_name("1.1") / "findings.jsonl")
+    assert (findings.header.version, findings.flagged_clients) == ("1.1", ["east"])
+    assert findings.accused[0].p_value == 0.0019194
+    assert hashlib.sha256(dump_findings(findings)).hexdigest().startswith("2b4b5ab312518d5e8b2f30a506d365ca")

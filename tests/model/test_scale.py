@@ -18,6 +18,8 @@ from flaudit.model.preamble import preamble_of
 from flaudit.model.scale import check_scale
 from flaudit.roundlog import RoundLog, State, create_log
 from flaudit.roundlog.schema import Participant, Preprocessing, Range
+from flaudit.stages.attribution import attribute
+from flaudit.stages.settings import Inquiry
 
 RNG = np.random.default_rng(0)
 PIXELS, DIGITS = np.float32(load_digits().images[:600, None] / 16), load_digits().target[:600]
@@ -255,3 +257,19 @@ def test_real_example_gives_a_range_that_shows_no_row():
     assert range_of(ROWS[:15]) is None
     found = range_of(ROWS[:100])
     assert (found.low[3], found.high[3]) == (0, 1400)  # The mean area is 703, and its deviation 319.
+
+
+def test_0_to_255_that_the_log_cannot_judge_is_never_cleared(tmp_path):
+    """LayerNorm hides the scale from the outputs, and Adam hides it from the updates."""
+
+    def normed():
+        return nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.LayerNorm(32), nn.Linear(32, 10))
+
+    federate(tmp_path / "log.h5", normed, "unit", "zeros", True, True, None)
+    verdicts = []
+    for factor in (1, 255):
+        np.save(tmp_path / f"{factor}.npy", factor * PIXELS[0])
+        inquiry = Inquiry(sample=tmp_path / f"{factor}.npy", task="classification")
+        verdicts.append(attribute(tmp_path / "log.h5", inquiry).verdict)
+    assert [verdict.verdict for verdict in verdicts] == ["no-evidence", "inconclusive"]
+    assert "0 to 255" in verdicts[1].reason
