@@ -43,7 +43,7 @@ def subtraction_bound(
     attacked = [
         record
         for number, record in log.rounds.items()
-        if number in rounds and number <= released and any(one.client in clients for _, one in record.aggregated)
+        if number in rounds and number <= released and any(sender.client in clients for _, sender in record.aggregated)
     ]
     if not rule.is_linear or not all(record.has_all_updates for record in attacked):
         return None
@@ -51,7 +51,7 @@ def subtraction_bound(
     longest, factor = 0.0, 1.0
     for record in attacked:
         gain = rule.lasting_gain(released - record.round)
-        weights = {one.client: abs(one.weight or 0.0) for _, one in record.aggregated}
+        weights = {sender.client: abs(sender.weight or 0.0) for _, sender in record.aggregated}
         honest = weights.keys() - set(clients)
         kept = gain * contribution(log, record, honest)
         quiet -= kept + gain * contribution(log, record, clients)

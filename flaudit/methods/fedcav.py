@@ -28,7 +28,9 @@ class LossCheck:
 def check_losses(log: RoundLog, released: int, name: str) -> list[LossCheck]:
     """Check each model, up to the released one, on which clients reported the metric of this name."""
     losses = {
-        number - 1: [one.metrics[name] for one in record.participants or () if one.metrics and name in one.metrics]
+        number - 1: [
+            sender.metrics[name] for sender in record.participants or () if sender.metrics and name in sender.metrics
+        ]
         for number, record in log.rounds.items()
         if 0 < number <= released + 1
     }

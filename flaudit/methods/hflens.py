@@ -75,15 +75,15 @@ def map_models(models: Sequence[Features]) -> ModelMap | None:
     """
     if len(models) < MIN_MODELS:
         return None
-    names = sorted(set.intersection(*(set(one.reported) for one in models)))
-    parts = [np.array([one.weights for one in models]), np.array([one.gradient for one in models])]
-    parts += [np.array([[one.reported[name]] for one in models]) for name in names]
+    names = sorted(set.intersection(*(set(model.reported) for model in models)))
+    parts = [np.array([model.weights for model in models]), np.array([model.gradient for model in models])]
+    parts += [np.array([[model.reported[name]] for model in models]) for name in names]
     distances = squareform(sum(np.nan_to_num(pdist(part, "canberra")) / part.shape[1] for part in parts))
     if not distances.any():
         return None
     embedding = TSNE(metric="precomputed", init="random", perplexity=min(30, (len(models) - 1) / 3), random_state=0)
     places = embedding.fit_transform(distances.copy())
-    points = [Point(*one[:3], *map(rounded, place)) for one, place in zip(models, places, strict=True)]
+    points = [Point(*model[:3], *map(rounded, place)) for model, place in zip(models, places, strict=True)]
     return ModelMap(points, ["weights", "gradient", *names], *_togetherness(models, distances))
 
 
@@ -94,9 +94,9 @@ def _togetherness(models: Sequence[Features], distances: NDArray[np.float64]) ->
             continue
         # Models of one round or of one client are alike whether or not they are honest.
         others = [
-            (distance, one.is_suspect)
-            for one, distance in zip(models, row, strict=True)
-            if one.round != own.round and (own.client is None or one.client != own.client)
+            (distance, model.is_suspect)
+            for model, distance in zip(models, row, strict=True)
+            if model.round != own.round and (own.client is None or model.client != own.client)
         ]
         if any(is_suspect for _, is_suspect in others):
             hits.append(min(others)[1])

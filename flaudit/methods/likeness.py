@@ -51,7 +51,7 @@ def likeness_of(start: Vector, update: Vector) -> tuple[float, float] | None:
     with np.errstate(over="ignore", invalid="ignore"):
         local = start + update
     lengths = length(start), length(local), length(update)
-    if not all(1e-30 < one < np.inf for one in lengths):
+    if not all(1e-30 < norm < np.inf for norm in lengths):
         return None
     first, second, distance = lengths
     return (first**2 + second**2 - distance**2) / (2 * first * second), 1 / distance
@@ -59,17 +59,19 @@ def likeness_of(start: Vector, update: Vector) -> tuple[float, float] | None:
 
 def compare(updates: Sequence[Likeness], suspects: Collection[tuple[int, str]]) -> list[Comparison]:
     """Return Table I for the updates with these rounds and clients."""
-    accused = [one for one in updates if (one.round, one.client) in suspects]
-    rounds = {one.round for one in accused}
-    groups: dict[Peers, list[Likeness]] = {"all": [one for one in updates if (one.round, one.client) not in suspects]}
+    accused = [update for update in updates if (update.round, update.client) in suspects]
+    rounds = {update.round for update in accused}
+    groups: dict[Peers, list[Likeness]] = {
+        "all": [update for update in updates if (update.round, update.client) not in suspects]
+    }
     if accused:
-        groups["same-rounds"] = [one for one in groups["all"] if one.round in rounds]
+        groups["same-rounds"] = [update for update in groups["all"] if update.round in rounds]
     measures: tuple[Measure, ...] = ("cosine", "euclidean")
     return [_compared(measure, peers, groups[peers], accused) for measure in measures for peers in groups if updates]
 
 
 def _compared(measure: Measure, peers: Peers, *groups: Sequence[Likeness]) -> Comparison:
-    values = [[getattr(one, measure) for one in group] for group in groups]
+    values = [[getattr(update, measure) for update in group] for group in groups]
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Tiny or constant groups give NaN.
         numbers = [*map(np.mean, values), ttest_ind(*values, equal_var=False).pvalue]
-    return Comparison(measure, peers, *(rounded(float(one)) if np.isfinite(one) else None for one in numbers))
+    return Comparison(measure, peers, *(rounded(float(number)) if np.isfinite(number) else None for number in numbers))

@@ -29,15 +29,10 @@ _CANCELLING = 100  # Times the step; honest updates together are a few times as 
 _EXCERPT = 2**14
 
 
-def excerpt_stride(count: int) -> int:
-    """Return the spacing of an excerpt of so many values. It is odd, so as to meet every column."""
-    return count // _EXCERPT | 1
-
-
 def excerpt(vector: AnyArray) -> Vector:
     """Return a copy of evenly spaced coordinates, for a quick hint. Only `check_replay` settles anything."""
     with np.errstate(over="ignore"):
-        return np.array(vector[:: excerpt_stride(len(vector))], np.float32)
+        return np.array(vector[:: len(vector) // _EXCERPT | 1], np.float32)  # An odd stride meets every column.
 
 
 @dataclass(frozen=True)

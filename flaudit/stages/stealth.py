@@ -62,17 +62,17 @@ def stealth(source: Source, settings: Stealth = Stealth()) -> Visibility:
     """
     findings, log = open_source(source, settings.log, accept_edited=settings.accept_edited)
     with log:
-        released = next((one.released for one in findings.of(Sample)), max(log.rounds))
+        released = next((sample.released for sample in findings.of(Sample)), max(log.rounds))
         rounds, suspects = _suspects(findings, log, released, settings)
         updates, local_features, unusable = _read_updates(log, released, suspects)
         losses = check_losses(log, released, settings.loss_name)
         global_models = map_models(list(_global_features(log, released, rounds)))
         local_models = map_models(local_features)
-        reported = sorted({name for one in log.rounds.values() for name in _reported(one.participants or ())})
+        reported = sorted({name for record in log.rounds.values() for name in _reported(record.participants or ())})
     notes = {
         "The findings were edited, and accepted with --accept-edited.": findings.of(Edited),
         "The log was not sealed; later rounds may be missing.": not log.sealed,
-        "The log marks gaps; flaudit info says why.": any(one.gap for one in log.rounds.values()),
+        "The log marks gaps; flaudit info says why.": any(record.gap for record in log.rounds.values()),
         "No update is suspect. Pipe in findings that name attackers, or pass --clients.": updates and not suspects,
         "The log holds no update together with the model that it started from.": not updates and not unusable,
         f"Left out: {counted(unusable, 'update')}, zero, not finite or without its starting model.": unusable,
@@ -84,7 +84,7 @@ def stealth(source: Source, settings: Stealth = Stealth()) -> Visibility:
     return Visibility(
         log=findings.header.log,
         suspect_rounds=sorted(rounds),
-        suspect_updates=sum((one.round, one.client) in suspects for one in updates),
+        suspect_updates=sum((update.round, update.client) in suspects for update in updates),
         likeness=compare(updates, suspects),
         losses=losses,
         global_models=global_models,
@@ -98,7 +98,7 @@ def _suspects(findings: Findings, log: RoundLog, released: int, settings: Stealt
     check_rounds(settings.rounds or (), log, released)
     check_clients(sorted(settings.clients or ()), sent, released)
     rounds = set(findings.flagged_rounds if settings.rounds is None else settings.rounds)
-    accused = {one.client: () if settings.rounds else one.rounds for one in findings.accused}
+    accused = {suspect.client: () if settings.rounds else suspect.rounds for suspect in findings.accused}
     if settings.clients is not None:
         accused = dict.fromkeys(settings.clients, ())
     suspects = {
@@ -116,7 +116,7 @@ def _read_updates(
     """Return each update's likeness, the features of those to be mapped, and how many could not be used."""
     count, checkpoints = log.layout.parameter_count, set(log.checkpoints)
     numbers = [number for number, outline in log.rounds.outlines.items() if number <= released and outline.stored]
-    stored = [(number, one.client) for number in numbers for _, one in log.rounds[number].updates]
+    stored = [(number, sender.client) for number in numbers for _, sender in log.rounds[number].updates]
     mapped, kept = _sample(stored, suspects), coordinates(count)
     updates, features = [], []
     for record in tracked((log.rounds[number] for number in numbers), "comparing updates", len(numbers)):
@@ -139,7 +139,9 @@ def _global_features(log: RoundLog, released: int, rounds: Collection[int]) -> I
     previous = {after: before for before, after in pairwise(log.checkpoints) if after <= released}
     marked = {after for after, before in previous.items() if any(before < number <= after for number in rounds)}
     chosen = sorted(_sample(list(previous), marked))
-    models: dict[int, Vector] = {one: log.model(one)[kept] for one in {*chosen, *(previous[one] for one in chosen)}}
+    models: dict[int, Vector] = {
+        number: log.model(number)[kept] for number in {*chosen, *(previous[number] for number in chosen)}
+    }
     for number in chosen:
         weights, before = models[number], models[previous[number]]
         if np.isfinite([weights, before]).all():
@@ -150,9 +152,9 @@ def _global_features(log: RoundLog, released: int, rounds: Collection[int]) -> I
 def _reported(participants: Sequence[Participant]) -> dict[str, float]:
     """Return the mean of each number that these clients reported."""
     numbers = defaultdict(list)
-    for one in participants:
-        size = {} if one.claimed_weight is None else {_SIZE: one.claimed_weight}
-        for name, value in ((one.metrics or {}) | size).items():
+    for sender in participants:
+        size = {} if sender.claimed_weight is None else {_SIZE: sender.claimed_weight}
+        for name, value in ((sender.metrics or {}) | size).items():
             numbers[name].append(value)
     return {name: sum(value / len(values) for value in values) for name, values in numbers.items()}
 
@@ -160,5 +162,5 @@ def _reported(participants: Sequence[Participant]) -> dict[str, float]:
 def _sample(items: Sequence[Item], marked: Collection[Item]) -> set[Item]:
     """Return as many items as a map can show, at random, except that marked ones get half the room first."""
     shuffled = [items[at] for at in np.random.default_rng(0).permutation(len(items))]
-    first = [one for one in shuffled if one in marked][: MAX_MODELS // 2]
+    first = [place for place in shuffled if place in marked][: MAX_MODELS // 2]
     return set(list(dict.fromkeys(first + shuffled))[:MAX_MODELS])
