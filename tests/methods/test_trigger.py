@@ -16,6 +16,8 @@ def test_search_erases_the_corner_trigger_and_loses_the_label(incident):
 
 def test_search_drops_the_one_token_that_gives_the_label():
     class TriggeredBySeven:
+        pretrained = None
+
         def evaluate(self, weights, inputs):
             return np.stack([np.full(len(inputs), 5.0), 12.0 * (inputs == 7).any(axis=1)], axis=1)
 

@@ -16,6 +16,7 @@ from flaudit.support.records import Record
 METHOD = 2
 """Raise it whenever the scan or the statistic changes its numbers."""
 FILE_NAME = "calibration.json"
+_CHANCE_RESEMBLANCE = 5.0  # Less does not speak for a sender, who may have planted another part of the trigger.
 
 
 class Formula(Record):
@@ -41,7 +42,7 @@ class Formula(Record):
         """
         strengths, standing = self.strengths(measured), measured.factors["standing"]
         top, unusual = strengths.max(), standing / measured.factors["usual"]
-        beside = self.accomplice * (unusual * measured.resemblances) ** 2 / standing.max()
+        beside = self.accomplice * (unusual * measured.resemblances.clip(min=_CHANCE_RESEMBLANCE)) ** 2 / standing.max()
         scores: Numbers = np.where(strengths == top, top, beside.clip(max=top))
         return scores
 
