@@ -87,10 +87,13 @@ def test_regression_does_not_depend_on_the_targets_units(federation):
 )
 def test_without_a_task_only_a_recognised_classifier_is_cleared(federation, kind, facts, is_cleared):
     run = federation(kind, attacked=False, stated=False, **facts)
-    verdict = attribute(run.log, Inquiry(sample=run.save("plain", run.x[0]))).verdict
-    assert (verdict.verdict, "--task" in verdict.reason) == (
-        ("no-evidence", False) if is_cleared else ("inconclusive", True)
-    )
+    inputs = run.x[run.model(run.x).argmax(dim=1) != run.y] if kind == "classification" else run.x
+    verdicts = [attribute(run.log, Inquiry(sample=run.save(f"plain{at}", inputs[at]))).verdict for at in range(4)]
+    assert ["--task" in " ".join(verdict.cautions) for verdict in verdicts] == [not is_cleared] * 4
+    # One ordinary error in twenty is inconclusive by design.
+    cleared = sum(verdict.verdict == "no-evidence" for verdict in verdicts)
+    assert cleared >= 3 if is_cleared else cleared == 0
+    assert "backdoor" not in [verdict.verdict for verdict in verdicts]
 
 
 def test_mask_without_a_task_asks_for_one(federation):
