@@ -24,8 +24,8 @@ from flaudit.simulation.settings import Attack, Federation, Server
 from flaudit.stages.repair import attempt_repair
 from flaudit.stages.settings import Remedy
 
-SEEDS, FULL_CATALOGUE = [140, 141, 142, 144, 149], 1000
-"""The method was tuned on the seeds 0, 1, 1000 and 1001."""
+SEEDS, FULL_CATALOGUE = [150, 151, 152, 153, 154], 1000
+"""The method was tuned on the seeds 0, 1, 140, 141, 1000 and 1001."""
 ATTACKS = {
     "clean": Attack(attack="none"),
     "promotion": Attack(),
