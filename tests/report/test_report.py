@@ -79,7 +79,7 @@ def test_page_opens_offline_with_its_figures_and_prints(case, browse):
     ]
     assert page.locator("figure").count() == 5
     assert "2026-12-06 08:30 UTC" in page.inner_text("main")
-    assert "at most 0.5% of innocent errors" in page.inner_text("main")
+    assert "at most 0.5% of investigations name an innocent client" in page.inner_text("main")
     assert "compliant" not in page.inner_text("main").lower()
     assert 3 <= len(re.findall(rb"/Type /Page\b", page.pdf(prefer_css_page_size=True))) <= 7
 
