@@ -6,9 +6,9 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from flaudit.aggregation import length
 from flaudit.methods.unlearning import contribution, subtract
 from flaudit.roundlog import RoundLog
-from flaudit.roundlog.replay import length
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.stats import ttest_ind
 
-from flaudit.aggregation import Vector
-from flaudit.roundlog.replay import length
+from flaudit.aggregation import Vector, length
 from flaudit.support.records import rounded
 
 Measure = Literal["cosine", "euclidean"]

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from flaudit.aggregation import length
 from flaudit.roundlog.reader import RoundLog
-from flaudit.roundlog.replay import length
 from flaudit.roundlog.schema import Round
 from flaudit.support.wording import listed
 

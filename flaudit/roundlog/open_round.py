@@ -9,11 +9,11 @@ from typing import Literal
 import numpy as np
 from pydantic import JsonValue
 
-from flaudit.aggregation import Aggregation, Vector
+from flaudit.aggregation import Aggregation, Vector, length
 from flaudit.errors import InvalidInputError
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.layout import State
-from flaudit.roundlog.replay import excerpt, length
+from flaudit.roundlog.replay import excerpt
 from flaudit.roundlog.schema import Array, Participant
 from flaudit.roundlog.writer import LogWriter
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flaudit.aggregation import Aggregation, ServerOptimizer, Vector, combine, weighted_sum
-from flaudit.aggregation import length as length
+from flaudit.aggregation import Aggregation, ServerOptimizer, Vector, combine, length, weighted_sum
 from flaudit.errors import RuleError
 from flaudit.roundlog.ahead import HashingAhead
 from flaudit.roundlog.arrays import AnyArray
