@@ -15,6 +15,7 @@ ATTRIBUTORS = {
     "faa-dl": "filters:faa_dl_clients",
     "krum": "filters:krum_clients",
     "flforensics": "flforensics:judge_clients",
+    "protoken": "protoken:judge_clients",
 }
 REPAIRERS = {
     "default": "removal.candidates:default_candidates",
