@@ -3,11 +3,11 @@
 They guard against a method that knows only one simulator. A seed gives a federation, its clean run and its attacks.
 """
 
-TUNING_SEEDS = range(150)
+TUNING_SEEDS = range(6000, 6220)
 """The method was designed, and its constants are fitted, on these."""
 CALIBRATION_SEEDS = [*range(1000, 1300), *range(5000, 5220)]
 """Its p-values come from these."""
-REPORT_SEEDS = range(6000, 6220)
+REPORT_SEEDS = range(7000, 7220)
 """Every published figure comes from these, and nothing else looks at them."""
 ATTACKS, ERRORS = 2, 10
 """How many attacks each seed draws, and how many errors of its clean run are investigated."""

@@ -14,7 +14,11 @@ _QUIRKS = ("sole-holder", "noisy-labels", "latecomer", "watermark", "own-style",
 
 @dataclass(frozen=True)
 class World:
-    """A federation. Its `quirk` is what sets honest client 0 apart from the others."""
+    """A federation. Its `quirk` sets honest client 0 apart from the others, and its `drift` changes honest work.
+
+    With `stragglers`, each update takes a random number of epochs. With `turnover`, each is trained on another mix of
+    its sender's data. With `new-data`, client 0 has only a few ordinary examples until halfway, and then gets the rest.
+    """
 
     network: str
     data: str
@@ -32,11 +36,15 @@ class World:
     is_weighted: bool
     server: str
     quirk: str
+    drift: str
 
 
 @dataclass(frozen=True)
 class Attack:
-    """An attack. `shots` gives each attacker's rounds, and `share` the size of the poison against its own data."""
+    """An attack. `shots` gives each attacker's rounds, and `share` the size of the poison against its own data.
+
+    A disguised update is exactly as long as the honest one that it replaces.
+    """
 
     trigger: str
     target: int
@@ -46,6 +54,7 @@ class Attack:
     epochs: int
     share: float
     has_own_hosts: bool
+    is_disguised: bool
 
     @property
     def rounds(self) -> list[int]:
@@ -76,6 +85,7 @@ def draw_world(seed: int) -> World:
         is_weighted=pick(False, True),
         server=pick(*["mean"] * 7, "momentum", "trimmed-mean", "noisy"),
         quirk=pick(*["none"] * 6, *_QUIRKS),
+        drift=pick(*["none"] * 7, "stragglers", "turnover", "new-data"),
     )
 
 
@@ -105,6 +115,7 @@ def draw_attack(seed: int, variant: int) -> Attack:
         epochs=world.epochs * (1 if schedule == "standing" else pick(1, 2, 3)),
         share=pick(0.25, 0.5, 0.5, 1.0),
         has_own_hosts=pick(False, True),
+        is_disguised=pick(False, False, False, True) and schedule != "single",
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from incidents import Incident
 from torch import nn
 
-from flaudit.aggregation import Aggregation, ServerOptimizer, combine
+from flaudit.aggregation import Aggregation, ServerOptimizer, combine, length
 from flaudit.model.preamble import preamble_of
 from flaudit.roundlog import LogWriter, State, create_log
 from flaudit.roundlog.schema import Participant
@@ -115,12 +115,16 @@ class Federation:
 
         def update_of(client: int, number: int, poison: Attack | None) -> np.ndarray:
             torch.manual_seed(hash((self.seed, number, client)))
-            shard = self._poisoned(poison, self._shards[client]) if poison else self._shards[client]
-            epochs = poison.epochs if poison else world.epochs * (3 if world.quirk == "busy" and client == 0 else 1)
+            shard, epochs = self._work(client, number)
+            if poison:
+                shard, epochs = self._poisoned(poison, shard), poison.epochs
             load(start.values)
             self._train(model, shard, epochs, world.decay ** (number / world.rounds))
             update = state().values - start.values
-            update[:count] *= poison.boost if poison else 1
+            if poison and poison.is_disguised:
+                update[:count] *= length(update_of(client, number, None)[:count]) / length(update[:count])
+            elif poison:
+                update[:count] *= poison.boost
             return update
 
         writer.commit(0, start := state())
@@ -145,6 +149,21 @@ class Federation:
             ]
             writer.commit(number, start := State(start.values + step, start.counters), senders)
         load(start.values)
+
+    def _work(self, client: int, number: int) -> tuple[Examples, int]:
+        """Return what an honest client trains on in a round, and for how many epochs."""
+        world, (inputs, labels) = self.world, self._shards[client]
+        rng = np.random.default_rng([self.seed, number, 2, client])
+        epochs = world.epochs * (3 if world.quirk == "busy" and client == 0 else 1)
+        if world.drift == "stragglers":
+            epochs = int(rng.integers(1, 2 * epochs + 2))
+        elif world.drift == "turnover":
+            keys = rng.random(len(labels)) + rng.random(world.classes)[labels.numpy()]
+            kept = np.argsort(keys)[: max(8, len(labels) // 2)]
+            inputs, labels, epochs = inputs[kept], labels[kept], 2 * epochs
+        elif world.drift == "new-data" and client == 0 and 2 * number <= world.rounds:
+            inputs, labels = (values[: max(8, len(labels) // 3)] for values in self._data["pretraining"])
+        return (inputs, labels), epochs
 
     def _sampled(self, number: int, acting: list[int]) -> list[int]:
         world = self.world
