@@ -26,7 +26,7 @@ from flaudit.roundlog import Layout, State, create_log
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.intake import Intake, under_own_names
 from flaudit.roundlog.open_round import OpenRound, Reply, delta_of
-from flaudit.roundlog.schema import Tensor
+from flaudit.roundlog.schema import LOCAL_TENSORS, Tensor
 from flaudit.roundlog.tensor_names import guess_manifest, match_tensors
 from flaudit.roundlog.writer import Preamble
 from flaudit.support.progress import tracked
@@ -74,6 +74,10 @@ class CheckpointFolder:
             found: held[0].name for found, held in match.items() if len(held) == 1 and found != held[0].name
         }:
             self.preamble.run.source["renamed"] = dict(renamed)
+        frozen = {tensor.name for tensor in self.layout.tensors if tensor.role == "frozen"}
+        self._local = locally_trained(self._tensors, frozen)
+        if self._local:
+            self.preamble.run.source[LOCAL_TENSORS] = [*self._local]
         self._intake = Intake(self.layout, self.preamble.frozen)
         self._parameters = {tensor.name for tensor in self.layout.tensors if tensor.role == "parameter"}
         self._has_counts = self._is_coarse = False
@@ -176,8 +180,7 @@ class CheckpointFolder:
 
     def _supplied(self) -> list[str]:
         """Return a note if layers that every site trains for itself had to be taken from the model."""
-        frozen = {tensor.name for tensor in self.layout.tensors if tensor.role == "frozen"}
-        if not (local := locally_trained(self._tensors, frozen)):
+        if not (local := self._local):
             return []
         return [f"the files lack {_some(local)}, taken from --model; a site's own values may give other answers"]
 

@@ -16,6 +16,8 @@ MAX_RECORD_BYTES: Final = 64 * 2**20
 MAX_VALUES: Final = 2**36
 NO_GRAPH: Final = "no_graph"
 """The key in a run's `source` under which flaudit says why it stored no architecture."""
+LOCAL_TENSORS: Final = "local_tensors"
+"""The key there that lists the tensors which each site trains for itself, and which the log took from the module."""
 
 FloatType = Literal["float16", "bfloat16", "float32", "float64"]
 DataType = Literal[FloatType, "bool", "uint8", "int8", "int16", "int32", "int64"]

@@ -11,6 +11,7 @@ from typing import Self
 from pydantic import JsonValue
 
 from flaudit.aggregation import Aggregation
+from flaudit.errors import UsageError
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray, as_stored, describe
 from flaudit.roundlog.container import Sink
@@ -140,6 +141,12 @@ class LogWriter:
     def _chain(self, name: str, raw: bytes) -> None:
         self._sink.put_record(name, raw)
         self._head = hashlib.sha256(raw).hexdigest()
+
+
+def check_log_name(path: Path) -> None:
+    """Refuse, before any work, a name such as `log.npz`, under which nobody expects a new directory."""
+    if path.suffix[1:].isalpha() and path.suffix.lower() not in HDF5_SUFFIXES and not path.is_dir():
+        raise UsageError(f"a log cannot be written as {path.suffix}; end its name in .h5, or name a directory")
 
 
 @contextmanager

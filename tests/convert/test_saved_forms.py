@@ -226,7 +226,8 @@ def test_fedbn(form, reply, options):
 
 def test_what_the_files_lack_is_a_caution():
     save_run(lambda state, client=None: flat(without("running", "num_batches")(state)))
-    assert converted(**WITH_MODEL).layout.size == 63
+    log = converted(**WITH_MODEL)
+    assert (log.layout.size, log.run.source["local_tensors"]) == (63, ["1.running_mean", "1.running_var"])
     assert "lack the tensor '1.running_mean' and 1 more, taken from --model" in info("log.h5").cautions[0]
 
 
