@@ -45,7 +45,7 @@ class ReferenceData(NamedTuple):
         return self.inputs[order[~is_related][:MAX_CONTROLS]].numpy()
 
 
-def load_reference(path: Path, log: RoundLog, probe: Probe, released: int) -> ReferenceData:
+def load_reference(path: Path, log: RoundLog, probe: Probe, released: int, trusts_scale: bool = False) -> ReferenceData:
     """Load a batch of inputs, or arrays named `x`, or as the inputs are, and optionally `y`.
 
     At most `MAX_INPUTS` are used.
@@ -65,7 +65,8 @@ def load_reference(path: Path, log: RoundLog, probe: Probe, released: int) -> Re
         raise InvalidInputError(
             f"the reference data {path} holds {len(inputs)} inputs; at least {MIN_INPUTS} are needed"
         )
-    check_scale(log, probe.network, inputs, f"the reference data {path}", released, is_clean=True)
+    if not trusts_scale:
+        check_scale(log, probe.network, inputs, f"the reference data {path}", released, is_clean=True)
     order = np.random.default_rng(0).permutation(len(inputs))[:MAX_INPUTS]
     labels = arrays["y"].reshape(-1) if len(arrays) > 1 and "y" in arrays else None
     classes = behaviour.outputs.shape[1]

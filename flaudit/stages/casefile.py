@@ -45,14 +45,13 @@ class CaseFile:
         inquiry: What was asked.
         samples: The SHA-256 and the path of each sample file.
         released: The round of the model under inquiry.
-        is_scale_doubtful: Whether making the probe found a sample that may be on the wrong scale.
+        trusts_scale: Whether the user vouches for the samples' scale, now or earlier in the stream.
         claim: What the user says of the samples, now or earlier in the stream.
         base: Where a Hugging Face model's base is, likewise.
     """
 
     def __init__(self, findings: Findings, log: RoundLog, inquiry: Inquiry) -> None:
         self.findings, self.log, self.inquiry = findings, log, inquiry
-        self.is_scale_doubtful = False
         self._held, self._ahead = ExitStack(), ExitStack()
         recorded = findings.of(Sample)
         given = {file_sha256(path): path for path in inquiry.sample}
@@ -72,7 +71,9 @@ class CaseFile:
             raise InsufficientEvidenceError(f"the rounds' numbers span more than the limit of {MAX_ROUNDS:,}")
         asked = step.params if (step := findings.step("similarity")) else {}
         self._recorded_claim = claim = Claim.recorded(asked)
-        if set(self.samples) != {sample.sha256 for sample in recorded}:
+        are_same = set(self.samples) == {sample.sha256 for sample in recorded}
+        self.trusts_scale = inquiry.trust_scale or (are_same and bool(asked.get("trust_scale")))
+        if not are_same:
             claim = Claim(claim.task)  # What was expected of other samples says nothing about these.
         self.claim = claim.amended(inquiry.task, inquiry.expected, inquiry.answer)
         task = self.claim.about(log.run).task
@@ -126,9 +127,8 @@ class CaseFile:
         self._held.enter_context(threads_per_operation(usable_cpus()))
         batches, network = self.batches, Network(self.log, self.inquiry.model, self.inquiry.device, self.base)
         probe = Probe(self.log, network, np.concatenate(list(batches.values())), self.released, self.claim)
-        for digest, batch in batches.items():
-            what = f"the sample {self.samples[digest]}"
-            self.is_scale_doubtful |= check_scale(self.log, network, batch, what, self.released)
+        for digest, batch in () if self.trusts_scale else batches.items():
+            check_scale(self.log, network, batch, f"the sample {self.samples[digest]}", self.released)
         return probe
 
     @cached_property
@@ -138,7 +138,7 @@ class CaseFile:
             return None
         from flaudit.behaviour.reference import load_reference
 
-        return load_reference(self.inquiry.reference, self.log, self.probe, self.released)
+        return load_reference(self.inquiry.reference, self.log, self.probe, self.released, self.trusts_scale)
 
     @cached_property
     def reference_sha256(self) -> str | None:

@@ -50,17 +50,13 @@ def unjudged(scan: Scan) -> Iterator[Skipped]:
 
 
 def evidence_cautions(
-    log: RoundLog, replayed: Replayed, *, has_own_tensors: bool, is_scale_doubtful: bool
+    log: RoundLog, replayed: Replayed, *, has_own_tensors: bool, trusts_scale: bool
 ) -> Iterator[Caution]:
     """Yield what could not be checked of the updates, and of the model and the sample that they are measured on."""
     if text := replayed.caution:
         yield Caution(text=f"{text[0].upper()}{text[1:]}.", forbids_clearing=bool(replayed.unchecked))
-    if is_scale_doubtful:
-        text = (
-            "The sample seems to be saved as 0 to 255, and the log does not show whether the model took such values. "
-            "Save it as the model received it; a log written with real inputs as its example would settle it."
-        )
-        yield Caution(text=text, forbids_clearing=True)
+    if trusts_scale:
+        yield Caution(text="The samples' scale was not checked, as --trust-scale asks.")
     if has_own_tensors or "taken from --model" in str((log.rounds[min(log.rounds)].source or {}).get("notes")):
         text = "Some of the model's tensors never reached the server. A site's own values may give other answers."
         yield Caution(text=text, forbids_clearing=True)

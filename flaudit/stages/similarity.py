@@ -45,10 +45,11 @@ def _run(case: CaseFile) -> None:
     _check_label(case, samples)
     scan, log = case.scan, case.log
     cautions = evidence_cautions(
-        log, scan.replay(), has_own_tensors=case.probe.network.supplied, is_scale_doubtful=case.is_scale_doubtful
+        log, scan.replay(), has_own_tensors=case.probe.network.supplied, trusts_scale=case.trusts_scale
     )
     params = {"released": case.released, "model": case.inquiry.model, "scan": METHOD, **case.claim.params}
     params |= {"base": case.base} if case.base else {}
+    params |= {"trust_scale": True} if case.trusts_scale else {}
     skipped = chain(missing_seal(log), unjudged(scan), recorded_doubts(log, case.released))
     case.add("similarity", params, chain(samples, _series(scan), _pushes(scan), skipped, task_cautions(case), cautions))
 
