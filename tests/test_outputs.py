@@ -38,6 +38,16 @@ def test_force_spares_a_folder_with_other_files(log):
         check_outputs([log], [], force=True)
 
 
+@pytest.mark.parametrize("members", [[], ["bundle.json", "index.html"], ["model.safetensors", "config.json"]])
+def test_force_replaces_only_folders_that_flaudit_writes(tmp_path, members):
+    for name in members:
+        (tmp_path / name).touch()
+    check_outputs([tmp_path], [], force=True)
+    (tmp_path / "thesis.tex").touch()
+    with pytest.raises(UsageError, match="other files"):
+        check_outputs([tmp_path], [], force=True)
+
+
 def test_outputs_need_their_own_places_in_existing_folders(tmp_path):
     with pytest.raises(UsageError, match="two outputs"):
         check_outputs([tmp_path / "a", tmp_path / "a"], [], force=True)

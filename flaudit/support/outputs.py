@@ -13,11 +13,15 @@ from pathlib import Path
 
 from flaudit.errors import UsageError
 
-_MODEL_MEMBERS = {
-    *("adapter_config.json", "adapter_model.safetensors"),
-    *("config.json", "model.safetensors", "preprocessor_config.json", "tokenizer.json"),
-}
-_LOG_MEMBERS = {"run.json", "seal.json", "run", "rounds", ".DS_Store"}
+_MODEL_FILES = {"adapter_config.json", "config.json", "preprocessor_config.json", "tokenizer.json"}
+_OUTPUT_FOLDERS: tuple[tuple[set[str], set[str]], ...] = (
+    ({"run.json", "rounds"}, {"seal.json", "run", ".DS_Store"}),
+    ({"adapter_model.safetensors"}, _MODEL_FILES),
+    ({"model.safetensors"}, _MODEL_FILES),
+    ({"bundle.json"}, {"SHA256SUMS", "index.html", "updates", "samples"}),
+    (set(), set()),
+)
+"""What each kind of folder that flaudit writes must hold, and what else it may."""
 # On a shared disk, another machine's lock may not show here, so each machine clears only its own scratch folders.
 _SCRATCH_PREFIX = f".flaudit-{hashlib.sha256(os.fsencode(os.uname().nodename)).hexdigest()[:8]}-"
 _drafts: list["_Draft"] = []
@@ -116,6 +120,27 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
+@contextmanager
+def locking(folder: Path, mode: int) -> Iterator[bool]:
+    """Hold a folder's lock, and yield whether its file system has locks, which those of clusters may not.
+
+    Raises:
+        BlockingIOError: Someone else holds it, and the mode says not to wait.
+    """
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        has_locks = True
+        try:
+            fcntl.flock(descriptor, mode)
+        except BlockingIOError:
+            raise
+        except OSError:
+            has_locks = False
+        yield has_locks
+    finally:
+        os.close(descriptor)
+
+
 class _Group:
     """Outputs that stand or fall together."""
 
@@ -146,7 +171,7 @@ class _Draft:
         while not self._old.parent.exists():  # Until it is locked, another run may take it for abandoned.
             self.scratch.mkdir()
             with suppress(FileNotFoundError):
-                self._held.enter_context(_locking(self.scratch, fcntl.LOCK_EX))
+                self._held.enter_context(locking(self.scratch, fcntl.LOCK_EX))
                 self._old.parent.mkdir()
 
     def place(self) -> None:
@@ -181,30 +206,10 @@ def _drafting(target: Path) -> Iterator[_Draft]:
             draft.close()
 
 
-@contextmanager
-def _locking(folder: Path, mode: int) -> Iterator[bool]:
-    """Hold a folder's lock, and yield whether its file system has locks.
-
-    Raises:
-        BlockingIOError: Someone else holds it, and the mode says not to wait.
-    """
-    with ExitStack() as stack:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        stack.callback(os.close, descriptor)
-        has_locks = True
-        try:
-            fcntl.flock(descriptor, mode)
-        except BlockingIOError:
-            raise
-        except OSError:
-            has_locks = False
-        yield has_locks
-
-
 def _clear_abandoned(folder: Path) -> None:
     """Remove the scratch folders of runs that were killed. Only a dead owner leaves one unlocked."""
     for scratch in folder.glob(f"{_SCRATCH_PREFIX}*.partial"):
-        with suppress(OSError), _locking(scratch, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_ours:
+        with suppress(OSError), locking(scratch, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_ours:
             if is_ours and not (scratch / "old").is_symlink():
                 _discard(scratch)
 
@@ -218,7 +223,7 @@ def _discard(scratch: Path) -> None:
 
 def _check_not_recording(folder: Path) -> None:
     try:
-        with _locking(folder.resolve(), fcntl.LOCK_SH | fcntl.LOCK_NB):  # A recorder locks it before writing there.
+        with locking(folder.resolve(), fcntl.LOCK_SH | fcntl.LOCK_NB):  # A recorder locks it before writing there.
             pass
     except BlockingIOError:
         raise UsageError(f"{folder} is a log that is being recorded; choose another place") from None
@@ -227,17 +232,12 @@ def _check_not_recording(folder: Path) -> None:
 def _check_replaceable(target: Path) -> None:
     if target.is_dir():
         _check_not_recording(target)
-    if target.is_dir() and not _is_only_an_output(target):
-        raise UsageError(f"{target} is a folder that holds other files; choose another place")
-    if target.exists() and not (target.is_file() or target.is_dir()):
+        # Replacing a folder deletes all of it, and other programs write a run.json too.
+        members = {path.name for path in target.iterdir()}
+        if not any(needed <= members <= needed | optional for needed, optional in _OUTPUT_FOLDERS):
+            raise UsageError(f"{target} is a folder that holds other files; choose another place")
+    elif target.exists() and not target.is_file():
         raise UsageError(f"{target} is not a regular file; choose another place")
-
-
-def _is_only_an_output(folder: Path) -> bool:
-    # Replacing a folder deletes all of it, and other programs write a run.json too.
-    members = {path.name for path in folder.iterdir()}
-    is_model = members <= _MODEL_MEMBERS and any(name.endswith(".safetensors") for name in members)
-    return not members or is_model or {"run.json", "rounds"} <= members <= _LOG_MEMBERS
 
 
 def _overlap(first: Path, second: Path) -> bool:
