@@ -76,13 +76,18 @@ def write(findings: "Findings", *, as_stream: bool) -> None:
 
 def conclude(findings: "Findings", *, fail_on_findings: bool) -> None:
     """Exit with the status that the findings call for, unless that is 0."""
-    from flaudit.findings.schema import Repair, Step
+    from flaudit.findings.schema import Alert, Caution, Repair, Step
 
     *_, last_step = findings.ever(Step)
     failures = [repair for repair in findings.of(Repair) if repair.status == "failed" and last_step.command == "repair"]
     for failure in failures:
         say(f"no model was written. {failure.reason}")
     verdict = findings.verdict and findings.verdict.verdict
+    if fail_on_findings and last_step.command == "screen":
+        if findings.of(Alert):
+            raise typer.Exit(FLAGGED)
+        if any(caution.forbids_clearing for caution in findings.of(Caution)):
+            raise typer.Exit(InsufficientEvidenceError.exit_status)
     if failures or (fail_on_findings and verdict == "inconclusive"):
         raise typer.Exit(InsufficientEvidenceError.exit_status)
     if fail_on_findings and (verdict == "backdoor" or (verdict is None and findings.flagged_rounds)):

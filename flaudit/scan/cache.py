@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from flaudit import __version__
+from flaudit.errors import UsageError
 from flaudit.roundlog import RoundLog
 from flaudit.scan.rows import PROJECTED, Rows, row_type
 
@@ -26,25 +27,28 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flaudit"
 
 
-class ScanFile:
-    """Rows at fixed places, each with a checksum, so that any of them can be written at any time.
+def folder_for(log: RoundLog, chosen: Path | None) -> Path:
+    """Return where a log's scans are kept."""
+    folder = chosen or default_folder()
+    if folder.resolve().is_relative_to(log.path.resolve()):
+        raise UsageError(f"the cache {folder} would change the input {log.path}; choose another --cache-dir")
+    return folder
 
-    The name covers the identity of the log's files as well as its digest. A log that was
-    written to, even with its records intact, is therefore read and checked again.
+
+class RowFile:
+    """Rows at fixed places, each with a checksum, so that any of them can be written at any time.
 
     Args:
         folder: Where scans are kept.
-        log: The log.
-        inquiry: Everything else that the scan depends on, the method's version included.
-        count: The number of rows.
-        questions: How many the scan asks.
+        identity: Everything that the rows depend on.
+        row_type: Its last field is `checksum`.
+        count: The number of rows. The file grows if it had fewer.
     """
 
-    def __init__(self, folder: Path, log: RoundLog, inquiry: Sequence[object], count: int, questions: int = 1) -> None:
-        self.row_type = row_type(log, questions)
-        self._covered = int(self.row_type.fields["checksum"][1]) if self.row_type.fields else 0
-        identity = json.dumps([__version__, str(self.row_type), log.digest, log.source.fingerprint(), *inquiry])
-        self._name = hashlib.sha256(identity.encode()).hexdigest()
+    def __init__(self, folder: Path, identity: Sequence[object], row_type: np.dtype[np.void], count: int) -> None:
+        self.row_type = row_type
+        self._covered = int(row_type.fields["checksum"][1]) if row_type.fields else 0
+        self._name = hashlib.sha256(json.dumps([__version__, str(row_type), *identity]).encode()).hexdigest()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Sketches of updates can leak training data.
         path, size = folder / f"{self._name}{_SUFFIX}", count * self.row_type.itemsize
         _make_room(path, size)
@@ -57,10 +61,6 @@ class ScanFile:
         """Return whether these rows are written and undamaged."""
         rows = self.rows[span]
         return bool(np.array_equal(self._checksums(rows, span.start), rows["checksum"]))
-
-    def is_finished(self, span: slice) -> bool:
-        """Return whether these rows are undamaged and have all their fields."""
-        return self.has(span) and bool((self.rows["progress"][span] >= PROJECTED).all())
 
     def put(self, start: int, rows: Rows) -> None:
         """Write rows. Not through the mapping, where a full disk would kill the process."""
@@ -98,6 +98,28 @@ class ScanFile:
     def _checksums(self, rows: Rows, start: int) -> list[int]:
         covered = rows.view(np.uint8).reshape(len(rows), -1)[:, : self._covered]
         return [zlib.crc32(row, zlib.crc32(f"{self._name} {at}".encode())) | 1 for at, row in enumerate(covered, start)]
+
+
+class ScanFile(RowFile):
+    """The rows of one inquiry.
+
+    The name covers the identity of the log's files as well as its digest. A log that was
+    written to, even with its records intact, is therefore read and checked again.
+
+    Args:
+        folder: Where scans are kept.
+        log: The log.
+        inquiry: Everything else that the scan depends on, the method's version included.
+        count: The number of rows.
+        questions: How many the scan asks.
+    """
+
+    def __init__(self, folder: Path, log: RoundLog, inquiry: Sequence[object], count: int, questions: int = 1) -> None:
+        super().__init__(folder, [log.digest, log.source.fingerprint(), *inquiry], row_type(log, questions), count)
+
+    def is_finished(self, span: slice) -> bool:
+        """Return whether these rows are undamaged and have all their fields."""
+        return self.has(span) and bool((self.rows["progress"][span] >= PROJECTED).all())
 
 
 def _make_room(kept: Path, size: int) -> None:

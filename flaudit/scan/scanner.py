@@ -18,8 +18,7 @@ from flaudit.errors import InvalidInputError
 from flaudit.model.network import Network
 from flaudit.roundlog import RoundLog
 from flaudit.scan.rows import MEASURED, PROJECTED, Part, Rows
-from flaudit.scan.sketch import CountSketch
-from flaudit.scan.whitening import matrices_of
+from flaudit.scan.sketch import CountSketch, matrices_of
 
 
 class Scanner:

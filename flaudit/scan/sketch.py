@@ -1,8 +1,11 @@
 """Short vectors whose sums and lengths stand in for those of whole updates."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from flaudit.aggregation import Vector
+from flaudit.roundlog import Layout
 
 BUCKETS = 1021  # A prime, so that buckets do not line up with the rows of any layer.
 _PIECE = 128 * BUCKETS
@@ -42,6 +45,14 @@ class CountSketch:
         if rest:
             sketch[:rest] += piece[end:] * signs[end:]
         return sketch if sign > 0 else -sketch
+
+
+def matrices_of(layout: Layout) -> Iterator[tuple[slice, int]]:
+    """Yield where each trained matrix or kernel lies, and its number of rows."""
+    for tensor in layout.tensors:
+        if tensor.role == "parameter" and tensor.name in layout.spans and tensor.size and len(tensor.shape) > 1:
+            # A table of positions has a leading batch axis of 1.
+            yield layout.spans[tensor.name], tensor.shape[tensor.shape[0] == 1 and len(tensor.shape) > 2]
 
 
 def _signs(rng: np.random.Generator, count: int) -> Vector:

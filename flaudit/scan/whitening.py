@@ -17,6 +17,7 @@ import torch
 from flaudit.aggregation import Vector, length
 from flaudit.model.workers import worker_pool
 from flaudit.roundlog import Layout
+from flaudit.scan.sketch import matrices_of
 
 REFERENCE_SIZE = 32
 """How many changes show what is usual."""
@@ -139,14 +140,6 @@ class _Block:
 
     def _of(self, vector: Vector) -> Vector:
         return vector[self._span].reshape(self._rows, -1)[:, self._columns]
-
-
-def matrices_of(layout: Layout) -> Iterator[tuple[slice, int]]:
-    """Yield where each trained matrix or kernel lies, and its number of rows."""
-    for tensor in layout.tensors:
-        if tensor.role == "parameter" and tensor.name in layout.spans and tensor.size and len(tensor.shape) > 1:
-            # A table of positions has a leading batch axis of 1.
-            yield layout.spans[tensor.name], tensor.shape[tensor.shape[0] == 1 and len(tensor.shape) > 2]
 
 
 def _blocks(layout: Layout) -> Iterator[_Block]:
