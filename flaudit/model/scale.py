@@ -8,7 +8,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from flaudit.errors import InvalidInputError
+from flaudit.errors import InsufficientEvidenceError, InvalidInputError
 from flaudit.model.input_moments import Trace, estimate_moments
 from flaudit.model.network import Network
 from flaudit.roundlog import RoundLog
@@ -24,7 +24,7 @@ _ODD_REFERENCE = 0.1  # The share of clean inputs that may misfit.
 class Mistake(StrEnum):
     """The likely cause of a misfit."""
 
-    UNSURE = "it may be saved as 0 to 255"
+    UNSURE = "it seems to be saved as 0 to 255, and the log does not show whether the model took such values"
     BYTES = "it seems to be saved as 0 to 255"
     LARGE = "its values are far too large, as if a scaling was left out"
     COLUMNS = "some of its columns seem not to be scaled"
@@ -37,8 +37,8 @@ class Mistake(StrEnum):
 @np.errstate(all="ignore")  # What is not finite passes every comparison here, and is reported elsewhere.
 def check_scale(
     log: RoundLog, network: Network, inputs: AnyArray, what: str, released: int | None = None, *, is_clean: bool = False
-) -> bool:
-    """Refuse a batch that clearly does not fit what the log states or, failing that, what training left in the model.
+) -> None:
+    """Refuse a batch that does not fit what the log states or, failing that, what training left in the model.
 
     Args:
         log: The log.
@@ -48,14 +48,13 @@ def check_scale(
         released: The round whose model is asked; by default the last one that is stored.
         is_clean: Whether this is reference data, which may hold some odd inputs but no trigger.
 
-    Returns:
-        Whether the batch looks like 0 to 255, while the log shows neither that this fits nor that it does not.
-
     Raises:
         InvalidInputError: It names the likely cause.
+        InsufficientEvidenceError: The batch looks like 0 to 255, and the log shows neither that this fits nor that it
+            does not. Such a sample could accuse an innocent client as well as hide an attack.
     """
     if inputs.dtype.kind != "f" or network.parts:
-        return False
+        return
     inputs, few = inputs[:: 1 + (len(inputs) - 1) // _CHECKED], 0 if is_clean else _FEW
     released = log.checkpoints[-1] if released is None else released
     if stated := _stated_range(log, network, released):
@@ -64,18 +63,16 @@ def check_scale(
         basis = f"{source} ({low.min():.3g} to {high.max():.3g})"
     else:
         mistakes, basis = list(_against_training(log, network, inputs, released, few)), "what the model was trained on"
-    misfits = [
-        (mistake, values)
-        for mistake, values in zip(mistakes, inputs, strict=True)
-        if mistake not in (None, Mistake.UNSURE)
-    ]
+    misfits = [(mistake, values) for mistake, values in zip(mistakes, inputs, strict=True) if mistake]
     if len(misfits) > (_ODD_REFERENCE * len(inputs) if is_clean else 0):
-        mistake, values = misfits[0]
+        mistake, values = min(misfits, key=lambda misfit: misfit[0] is Mistake.UNSURE)
+        advice = "Save it exactly as the model received it or, if it already is, pass --trust-scale"
+        if mistake is Mistake.UNSURE:
+            raise InsufficientEvidenceError(f"{what} may be on the wrong scale: {mistake}. {advice}")
         raise InvalidInputError(
             f"{what} is not on the scale of the model's inputs: {mistake}. Its values, from {values.min():.3g} to "
-            f"{values.max():.3g}, do not fit {basis}. Save it exactly as the model received it"
+            f"{values.max():.3g}, do not fit {basis}. {advice}"
         )
-    return Mistake.UNSURE in mistakes
 
 
 def _stated_range(log: RoundLog, network: Network, released: int) -> tuple[AnyArray, AnyArray, str] | None:

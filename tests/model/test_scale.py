@@ -1,5 +1,5 @@
 import copy
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cache
 
@@ -10,7 +10,7 @@ from sklearn.datasets import load_breast_cancer, load_digits
 from torch import nn
 
 from flaudit.aggregation import Aggregation
-from flaudit.errors import InvalidInputError
+from flaudit.errors import InsufficientEvidenceError, InvalidInputError
 from flaudit.model.input_moments import Trace
 from flaudit.model.inputs import describe_input
 from flaudit.model.network import Network
@@ -145,7 +145,7 @@ def test_wrong_scale_is_refused_by_name(checker, build, trained_on, options, giv
     [
         *((build, "unit", {}) for build in (mlp, conv, batchnorm)),
         (mlp, "signed", {}),
-        (mlp, "bytes", {"is_adam": True}),
+        (mlp, "bytes", {"is_adam": True, "example": "real"}),
         (batchnorm, "standard", {}),
         (conv, "unit", {"example": "real"}),
         (conv, "standard", {"example": "real"}),
@@ -183,7 +183,7 @@ def test_reference_data_may_hold_an_odd_row_but_no_unscaled_column(checker):
 
 
 @pytest.mark.parametrize(("scale", "ratio"), [("unit", -0.3), ("bytes", 0.3)])
-def test_global_steps_alone_turn_no_real_input_away(tmp_path, scale, ratio):
+def test_global_steps_alone_call_no_real_input_wrong(tmp_path, scale, ratio):
     """Clients' bias steps cancel in their mean, so its weights can move by any multiple of what is left."""
     model, preamble = exported(mlp, PIXELS.shape[1:])
     tensors = {name: values.numpy().copy() for name, values in model.state_dict().items()}
@@ -194,7 +194,8 @@ def test_global_steps_alone_turn_no_real_input_away(tmp_path, scale, ratio):
             tensors["3.weight"] /= 2  # As training on large inputs would.
             tensors["1.bias"] += step
             tensors["1.weight"] += ratio * step[:, None]
-    with RoundLog(tmp_path / "log") as log:
+    undecided = pytest.raises(InsufficientEvidenceError) if scale == "bytes" else nullcontext()
+    with RoundLog(tmp_path / "log") as log, undecided:
         check_scale(log, Network(log), SCALES[scale](PIXELS[:8]), "the sample")
 
 
@@ -259,17 +260,18 @@ def test_real_example_gives_a_range_that_shows_no_row():
     assert (found.low[3], found.high[3]) == (0, 1400)  # The mean area is 703, and its deviation 319.
 
 
-def test_0_to_255_that_the_log_cannot_judge_is_never_cleared(tmp_path):
+def test_0_to_255_that_the_log_cannot_judge_gets_no_verdict_unless_the_user_vouches_for_it(tmp_path):
     """LayerNorm hides the scale from the outputs, and Adam hides it from the updates."""
 
     def normed():
         return nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.LayerNorm(32), nn.Linear(32, 10))
 
-    federate(tmp_path / "log.h5", normed, "unit", "zeros", True, True, None)
-    verdicts = []
-    for factor in (1, 255):
-        np.save(tmp_path / f"{factor}.npy", factor * PIXELS[0])
-        inquiry = Inquiry(sample=tmp_path / f"{factor}.npy", task="classification")
-        verdicts.append(attribute(tmp_path / "log.h5", inquiry).verdict)
-    assert [verdict.verdict for verdict in verdicts] == ["no-evidence", "inconclusive"]
-    assert "0 to 255" in verdicts[1].reason
+    def verdict(factor, **more):
+        np.save(tmp_path / "sample.npy", factor * PIXELS[0])
+        return attribute(tmp_path / "log", Inquiry(sample=tmp_path / "sample.npy", **more)).verdict
+
+    federate(tmp_path / "log", normed, "unit", "zeros", True, True, None)
+    assert "--trust-scale" not in str(verdict(1).cautions)
+    with pytest.raises(InsufficientEvidenceError, match=r"0 to 255.*--trust-scale"):
+        verdict(255)
+    assert "--trust-scale" in str(verdict(255, trust_scale=True).cautions)
