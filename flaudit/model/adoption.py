@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from flaudit.model.export import UnsupportedModelError, copy_of, manifest_of
-from flaudit.model.fitting import check_suppliable, unwrapped
+from flaudit.model.fitting import check_suppliable, locally_trained, unwrapped
 from flaudit.model.parts import Example
 from flaudit.model.preamble import frozen_arrays, preamble_of
 from flaudit.model.tensors import to_numpy, to_torch
 from flaudit.roundlog.arrays import AnyArray, describe
 from flaudit.roundlog.intake import under_own_names
-from flaudit.roundlog.schema import NO_GRAPH, Tensor
+from flaudit.roundlog.schema import LOCAL_TENSORS, NO_GRAPH, Tensor
 from flaudit.roundlog.writer import Preamble
 
 
@@ -41,6 +41,8 @@ def preamble_at(
     for name, parameter in module.named_parameters():
         if may_thaw and name in named and parameter.is_floating_point():
             parameter.requires_grad_()
+    if local := locally_trained(tensors, absent):
+        facts["source"] = facts["source"] | {LOCAL_TENSORS: [*local]}
     tensors = [_frozen(tensor, module) if tensor.name in absent else tensor for tensor in manifest_of(module)]
     if example is None:
         return Preamble(Preamble.without_module(tensors, **facts).run, frozen_arrays(module, tensors))
