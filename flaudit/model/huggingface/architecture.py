@@ -70,6 +70,10 @@ class Architecture:
         )
         with _building(), torch.random.fork_rng(devices=[]):
             peft.inject_adapter_in_model(config, self.module, low_cpu_mem_usage=True).eval()
+        for adapted in (layer for layer in self.module.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)):
+            # A model may read its layer's settings, as MobileNetV2 does a stride, and peft's wrapper hides them.
+            for name in getattr(inner := adapted.get_base_layer(), "__constants__", ()):
+                vars(adapted).setdefault(name, getattr(inner, name))
         self._list_tensors()
 
     def own_name(self, saved: str) -> str | None:

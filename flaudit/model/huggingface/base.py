@@ -1,8 +1,10 @@
 """Finding a model's files on this machine. Nothing is ever downloaded."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,13 @@ import torch
 
 from flaudit.errors import InsufficientEvidenceError, InvalidInputError
 from flaudit.model.tensors import load_pt
-from flaudit.roundlog.arrays import describe
+from flaudit.roundlog.arrays import as_stored
+from flaudit.support.cpus import usable_cpus
 from flaudit.support.tables import read_text
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _MAX_JSON_BYTES = 16 * 2**20
+_HASHED_VALUES = 2**15  # At a time, so that no 16-bit tensor is widened whole.
 _HUB_NAME = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _REVISION = re.compile(r"\w[\w.-]{0,95}", re.ASCII)
 
@@ -96,8 +100,16 @@ def first_with(name: str, folders: Iterable[Path | None]) -> Path | None:
 def digests_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """Return each tensor's SHA-256 as float32, which does not depend on the files that it came in."""
     distinct = {id(tensor): tensor for tensor in tensors.values()}
-    digests = {key: describe(tensor.detach().float().numpy()).sha256 for key, tensor in distinct.items()}
+    with ThreadPoolExecutor(usable_cpus()) as pool:
+        digests = dict(zip(distinct, pool.map(_digest, distinct.values()), strict=True))
     return {name: digests[id(tensor)] for name, tensor in tensors.items()}
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    digest = hashlib.sha256()
+    for piece in tensor.detach().flatten().split(_HASHED_VALUES):
+        digest.update(as_stored(piece.float().numpy()).data)
+    return digest.hexdigest()
 
 
 def _holds_config(folder: Path) -> bool:

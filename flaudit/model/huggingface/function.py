@@ -1,16 +1,18 @@
 """Running a log's tensors on one copy of its base."""
 
+import copy
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from flaudit.errors import InvalidInputError
+from flaudit.errors import InsufficientEvidenceError, InvalidInputError
 from flaudit.model.factory import build_module
 from flaudit.model.huggingface.architecture import Architecture
 from flaudit.model.huggingface.base import digests_of, read_weights, require_base
 from flaudit.model.huggingface.rows import MASKED, as_rows
+from flaudit.model.huggingface.widening import widened
 from flaudit.model.interpreter import Tensors, check_machine
 from flaudit.roundlog.schema import Base, Pretrained, Run
 
@@ -48,17 +50,17 @@ class PretrainedFunction:
         if lacking := architecture.shapes.keys() - sources.keys():
             raise InvalidInputError(f"neither the log nor its base has the model's tensor {min(lacking)!r}")
         self._sources = {architecture.keys[own]: name for own, name in sources.items() if name is not None}
-        placed = {id(tensor): _for_analysis(tensor).to(device) for tensor in fixed.values()}
-        state = {architecture.keys[own]: placed[id(tensor)] for own, tensor in architecture.with_ties(fixed).items()}
+        distinct = {id(tensor): tensor for tensor in fixed.values()}
+        placed = {key: widened(tensor.to(device)) for key, tensor in distinct.items()}
+        self._base = {architecture.keys[own]: placed[id(one)] for own, one in architecture.with_ties(fixed).items()}
         self._module = architecture.module.requires_grad_(False)
-        self._module.load_state_dict(state, strict=False, assign=True)
         for buffer in self._module.buffers():
             buffer.data = buffer.to(device)
-        self._in_use = threading.Lock()  # A functional call swaps the module's tensors while it runs.
+        self._own_thread = threading.local()
 
     def __call__(self, tensors: Tensors, inputs: torch.Tensor) -> torch.Tensor:
         """Return the logits."""
-        named = {key: tensors[name] for key, name in self._sources.items()}
+        named = self._base | {key: tensors[name] for key, name in self._sources.items()}
         if not self._described.reads_text:
             return self._logits(named, pixel_values=inputs)
         rows = as_rows(inputs, self._described)
@@ -96,14 +98,20 @@ class PretrainedFunction:
         )[0]
 
     def _logits(self, named: Tensors, **inputs: Any) -> torch.Tensor:
-        with self._in_use:
-            try:
-                output = torch.func.functional_call(self._module, dict(named), (), inputs, tie_weights=False)
-            except Exception as error:  # A configuration that builds may still fail in any way.
-                check_machine(error)
-                raise InvalidInputError(
-                    f"the log's {type(self._module).__name__} fails on the input: {error}"
+        # A functional call swaps the module's tensors while it runs. The module has no weights, so a copy is small.
+        if not hasattr(self._own_thread, "module"):
+            self._own_thread.module = copy.deepcopy(self._module)
+        try:
+            output = torch.func.functional_call(self._own_thread.module, dict(named), (), inputs, tie_weights=False)
+        except Exception as error:  # A configuration that builds may still fail in any way.
+            check_machine(error)
+            name = f"the log's {type(self._module).__name__}"
+            if isinstance(error, AttributeError | TypeError):  # No input causes these.
+                raise InsufficientEvidenceError(
+                    f"the installed transformers and peft cannot run {name} ({error}); "
+                    "convert it with --model and --example, beside the versions that trained it"
                 ) from error
+            raise InvalidInputError(f"{name} fails on the input: {error}") from error
         logits: torch.Tensor = output.logits
         return logits
 
@@ -126,7 +134,3 @@ class PretrainedFunction:
                 f"pass as --base a copy of {base.name!r}{revision}"
             )
         return taken
-
-
-def _for_analysis(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float() if tensor.is_floating_point() else tensor

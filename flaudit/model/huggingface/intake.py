@@ -16,7 +16,7 @@ from flaudit.model.huggingface.configs import config_fields
 from flaudit.model.huggingface.origin import PROBLEMS, Origin
 from flaudit.model.huggingface.photos import image_input, processor_fields
 from flaudit.model.huggingface.text import tokenizer_json
-from flaudit.model.tensors import for_analysis, to_numpy
+from flaudit.model.tensors import to_numpy, to_torch
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray, describe
 from flaudit.roundlog.schema import Base, Pretrained, Tensor
@@ -89,7 +89,7 @@ class PretrainedIntake:
         """Return the first of a state's tensors that is not trained and that differs from the base's."""
         state, known = self._recognised(found)
         for name, own in known.items():
-            fixed = for_analysis(self._frozen[own]) if own in self._frozen else self._taken.get(own)
+            fixed = to_torch(self._frozen[own]) if own in self._frozen else self._taken.get(own)
             if fixed is not None and not _is_close(state[name], fixed):
                 return name
         return None
@@ -222,9 +222,10 @@ def _labels(config: Mapping[str, Any], count: int) -> list[str] | None:
 def _is_close(values: AnyArray, fixed: torch.Tensor) -> bool:
     if values.shape != fixed.shape:
         return False
-    now, before = for_analysis(values).float(), fixed.detach().cpu().float()
+    now, before = to_torch(values), fixed.detach().cpu()
     if torch.equal(now, before):
         return True
+    now, before = now.float(), before.float()
     # Told by its values, since a base that was loaded in 16 bits is often sent in 32.
     is_coarse = any(torch.equal(now, now.to(kind).float()) for kind in (torch.bfloat16, torch.float16))
     return torch.allclose(now, before, _ROUNDING if is_coarse else _DRIFT, 1e-7)
