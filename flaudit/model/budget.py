@@ -54,6 +54,10 @@ class Budget:
                 raise RuleError("RL-019", f"graph node {node!r} passes the limit of {limit:,} {unit} for each input")
         if name == "index" and any(index is not None and index.element_size() == 1 for index in arguments["indices"]):
             self.follows_shapes = False  # A mask picks as many values as it has marks.
+        if arguments.get("rounding_mode") == "trunc":  # The least integer over -1 would stop the process.
+            self.follows_shapes = False
+            if (torch.as_tensor(arguments["other"]).int() == -1).any():
+                raise UnfitCallError("it may not divide by -1")
 
 
 def _by_name(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -195,6 +195,13 @@ def _upsampling(input: Tensor, output_size: Any, scale_factors: Any, **_: Any) -
     return Cost(_extent(input.shape[:2], made), 16 * _extent(input.shape[:2], made), 12 * sum(map(abs, made)))
 
 
+def _antialiasing(input: Tensor, **sizes: Any) -> Cost:
+    """Every input value counts, and one axis is resized before the other."""
+    cost, longest = _upsampling(input, **sizes), max(input.shape[2:])
+    halfway = _extent(input.shape[:2], [longest]) * (longest + cost.scratch // 12)
+    return Cost(cost.values + halfway, cost.products + 16 * halfway, cost.scratch + 12 * longest)
+
+
 def _pooling(axes: int) -> Callable[..., Cost]:
     def rule(self: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any = (1,), **_: Any) -> Cost:
         kernel = _per_axis(kernel_size, axes)
@@ -240,7 +247,8 @@ def _recurrent(gates: int) -> Callable[..., Cost]:
 
 _RULES: dict[str, Callable[..., Cost]] = {
     **dict.fromkeys(["batch_norm", "instance_norm", "prelu", "type_as", "view_as", "gather"], _like_largest),
-    **dict.fromkeys(["reshape_as", "select_scatter", "slice_scatter"], _like_largest),
+    **dict.fromkeys(["reshape_as", "scatter", "scatter_add", "select_scatter", "slice_scatter"], _like_largest),
+    **dict.fromkeys(["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"], _antialiasing),
     **dict.fromkeys(["conv_transpose1d", "conv_transpose2d", "conv_transpose3d"], _transposed_convolution),
     **{f"upsample_{kind}": _upsampling for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")},
     **{f"{kind}{axes}d": _upsampling for kind in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)},
@@ -250,6 +258,7 @@ _RULES: dict[str, Callable[..., Cost]] = {
     **dict.fromkeys(["addmm", "baddbmm", "bmm", "matmul", "mm"], _product),
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _convolution),
     **{f"{kind}_pool{axes}d": _pooling(axes) for kind in ("avg", "max") for axes in (1, 2, 3)},
+    **{f"max_pool{axes}d_with_indices": _pooling(axes) for axes in (2, 3)},
     **{f"adaptive_{kind}_pool{axes}d": _adaptive_pooling(axes) for kind in ("avg", "max") for axes in (1, 2, 3)},
     **{name: _recurrent(gates) for name, gates in {"rnn_relu": 1, "rnn_tanh": 1, "gru": 3, "lstm": 4}.items()},
     "arange": _arange,

@@ -27,6 +27,8 @@ _DROPOUTS = {f"aten.{kind}dropout.default" for kind in ("", "feature_", "alpha_"
 _SYNONYMS = {
     "aten._to_copy.default": "aten.to.dtype_layout",
     "aten._unsafe_view.default": "aten.reshape.default",
+    "aten.empty.memory_format": "aten.zeros.default",
+    "aten.empty_like.default": "aten.zeros_like.default",
     "aten.fill.Scalar": "aten.full_like.default",
     "aten.lift_fresh_copy.default": "aten.alias.default",
     "aten.view.default": "aten.reshape.default",  # A view needs a memory layout, which the graph does not keep.
@@ -123,13 +125,7 @@ def export_graph(module: nn.Module, example: AnyArray) -> tuple[Graph, list[AnyA
         else:
             known[spec.arg.name] = {"constant": len(constants)}
             constants.append(to_numpy(program.constants[spec.target]).copy())
-    outputs: Any = program.graph.output_node().args[0]
-    results = zip(program.graph_signature.output_specs, outputs, strict=True)
-    (result,) = (node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT)
-    needed = {result}
-    for call in reversed(program.graph.nodes):
-        needed.update(call.all_input_nodes if call in needed else ())
-    calls = [call for call in program.graph.nodes if call in needed and call.op == "call_function"]
+    calls, result = _needed(program)
     nodes = [node for call in calls if (node := _translate(call, known)) is not None]
     match known[result.name]:
         case {"node": str(output)}:
@@ -144,15 +140,37 @@ def _traced(module: nn.Module, batch: torch.Tensor) -> torch.export.ExportedProg
     try:
         with picking, warnings.catch_warnings(action="ignore"):  # Of torch's own recurrent layers.
             program = torch.export.export(module, (batch,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-            if not all(map(_is_pure, program.graph.nodes)):  # The second pass takes as long as the first.
-                # Torch rewrites each change, and every view that sees it. Its pure copy has no derivative.
-                overwriting = dict.fromkeys([_ATEN.copy.default, _ATEN.fill.Tensor], _overwritten)
+            # Each further pass takes as long as the first.
+            # Torch rewrites each change, and every view that sees it. Its pure copy has no derivative.
+            overwriting = dict.fromkeys([_ATEN.copy.default, _ATEN.fill.Tensor], _overwritten)
+            if not all(map(_is_pure, program.graph.nodes)):
                 program = program.run_decompositions(overwriting)
+            if any(hasattr(call.target, "_schema") and not _is_known(call.target) for call in _needed(program)[0]):
+                # Torch can write most of its operators in simpler ones, which keeps the allow-list short.
+                simpler = {op: rule for op, rule in torch.export.default_decompositions().items() if not _is_known(op)}
+                program = program.run_decompositions(simpler | overwriting | {_ATEN.embedding_bag.padding_idx: _bags})
             return program
     except Exception as error:  # Tracing runs the module's own code, which may raise anything.
         check_machine(error)
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise UnsupportedModelError(f"torch could not trace it: {cause}") from error
+
+
+def _needed(program: torch.export.ExportedProgram) -> tuple[list[fx.Node], fx.Node]:
+    """Return the calls on which the result depends, and that result."""
+    outputs: Any = program.graph.output_node().args[0]
+    results = zip(program.graph_signature.output_specs, outputs, strict=True)
+    (result,) = (node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT)
+    needed = {result}
+    for call in reversed(program.graph.nodes):
+        needed.update(call.all_input_nodes if call in needed else ())
+    return [call for call in program.graph.nodes if call in needed and call.op == "call_function"], result
+
+
+def _is_known(op: object) -> bool:
+    """Return whether `_translate` takes an operator as it is."""
+    name = _SYNONYMS.get(str(op), str(op))
+    return name in OPERATORS or name in _DROPOUTS or name.startswith(("aten.to.", "aten._native_batch_norm_legit"))
 
 
 def _is_pure(call: fx.Node) -> bool:
@@ -162,6 +180,16 @@ def _is_pure(call: fx.Node) -> bool:
 
 def _overwritten(target: torch.Tensor, source: torch.Tensor, *_: object) -> torch.Tensor:
     return source.to(target.dtype).expand_as(target).clone()
+
+
+def _bags(
+    table: Any, ids: Any, starts: Any, _scale: Any, mode: int, _sparse: Any, factors: Any, _last: Any, padding: Any
+) -> tuple[torch.Tensor, ...]:
+    """An EmbeddingBag's sum or mean, for bags of one length. Any other use fails the graph's proof."""
+    ids = ids.reshape(starts.shape[0], -1, 1)
+    counts = ids != (-1 if padding is None else padding)
+    sums = (table[ids[..., 0]] * (counts if factors is None else counts * factors.reshape(ids.shape))).sum(dim=1)
+    return sums / counts.sum(dim=1).clamp(min=1) if mode else sums, starts, starts, starts
 
 
 def _translate(call: fx.Node, known: dict[str, JsonValue]) -> Node | None:

@@ -15,7 +15,8 @@ from flaudit.roundlog.graph import INPUT, PYTHON_OPERATORS, references
 from flaudit.roundlog.schema import Graph, Node
 
 Tensors = Mapping[str, torch.Tensor]
-_MAKERS = ("aten.arange.", "aten.full.", "aten.ones.", "aten.zeros.")  # They have no tensor whose device to take.
+# They have no tensor whose device to take.
+_MAKERS = ("aten.arange.", "aten.full.", "aten.ones.", "aten.scalar_tensor.", "aten.zeros.")
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc")  # On a CPU, torch has no type for it.
 _Reader = Callable[[Mapping[str, Any]], Any]
 """Gives an argument's value, from the results, tensors and constants of one run."""

@@ -21,11 +21,11 @@ _SLACK = 2e-3  # For the small numbers with which models keep probabilities away
 
 
 def logits_among(output: object) -> torch.Tensor:
-    """Return the logits among a module's results: the entry of that name, or the only tensor."""
+    """Return the logits among a module's results: the entry of that name or torchvision's, or the only tensor."""
     if isinstance(output, Mapping):
-        output = output.get("logits", list(output.values()))
-    if isinstance(output, list | tuple) and len(output) == 1:
-        output = output[0]
+        output = output.get("logits", output.get("out", list(output.values())))
+    if isinstance(output, list | tuple) and len(tensors := [*filter(torch.is_tensor, output)]) == 1:
+        output = tensors[0]
     if not isinstance(output, torch.Tensor):
         raise InsufficientEvidenceError("the model must return one tensor of logits; wrap it in a module that does")
     return output

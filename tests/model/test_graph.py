@@ -4,10 +4,11 @@ import torch
 from torch import nn
 
 from flaudit.aggregation import Aggregation
-from flaudit.errors import FlauditError, InvalidInputError, RuleError
+from flaudit.errors import FlauditError, InsufficientEvidenceError, InvalidInputError, RuleError
 from flaudit.model import interpreter
 from flaudit.model.export import UnsupportedModelError, analysis_copy
 from flaudit.model.interpreter import GraphFunction
+from flaudit.model.logits import logits_among
 from flaudit.model.network import Network
 from flaudit.model.preamble import preamble_of
 from flaudit.model.tensors import to_numpy
@@ -166,6 +167,61 @@ def test_a_segmentation_map_is_stored():
     assert (run.graph is not None, run.reference.output.shape) == (True, (1, 3, 4, 4))
 
 
+class Using(nn.Linear):
+    def __init__(self, function):
+        super().__init__(4, 4)
+        self.function = function
+        nn.utils.parametrizations.weight_norm(self)
+
+    def forward(self, x):
+        return torch.cat([one.flatten(1).float() for one in self.function(super().forward(x), self.weight)], 1)
+
+
+def resizing(x, _):
+    yield nn.functional.max_unpool2d(*nn.functional.max_pool2d(x, 2, return_indices=True), 2)
+    yield nn.functional.interpolate(x, 3, mode="bilinear", antialias=True)
+    yield nn.functional.unfold(x, 2)
+
+
+def picking(x, table):
+    ids = x.argmin(-1)
+    yield from (
+        x.topk(2)[0],
+        x.scatter_add(3, ids[..., None], x[..., :1]),
+        ids % 2,
+        x + torch.eye(4),
+        x.tensor_split([1], 1)[1],
+    )
+    yield from (nn.functional.embedding_bag(ids[:, 0], table, mode=mode, padding_idx=0) for mode in ("sum", "mean"))
+
+
+@pytest.mark.parametrize("function", [resizing, picking])
+def test_operators_off_the_list_are_written_in_simpler_ones(function, tmp_path):
+    torch.manual_seed(0)
+    module, inputs = Using(function), torch.randn(5, 2, 4, 4)
+    network, weights = network_of(module, inputs[:1], tmp_path / "log")
+    found, expected = network.outputs(weights.requires_grad_())(inputs), module(inputs)
+    (found.square().sum() + expected.square().sum()).backward()
+    gradient = torch.cat([one.grad.flatten() for one in module.parameters()])
+    torch.testing.assert_close((found, weights.grad), (expected, gradient), atol=1e-3, rtol=1e-4)
+
+
+def test_logits_are_found_among_other_results():
+    logits, other = torch.ones(1), torch.zeros(1)
+    assert logits_among({"out": logits, "aux": other}) is logits_among((logits, [other])) is logits
+    with pytest.raises(InsufficientEvidenceError, match="one tensor"):
+        logits_among((logits, other))
+
+
+def test_division_that_would_stop_the_process_is_refused_on_every_batch():
+    args = [-(2**63), {"node": "input"}]
+    node = Node(name="n", op="aten.div.Tensor_mode", args=args, kwargs={"rounding_mode": "trunc"})
+    function = GraphFunction(Graph(nodes=[node], output="n"), [])
+    assert function({}, torch.tensor([2**62])).tolist() == [-2]
+    with pytest.raises(RuleError, match="divide by -1"):
+        function({}, torch.tensor([-1]))
+
+
 def test_one_integer_stands_for_a_list_of_fixed_size():
     image = {"node": "input"}
     node = Node(name="n", op="aten.conv2d.default", args=[image, image, None, 2], kwargs={"padding": 1})
@@ -226,6 +282,8 @@ def test_only_a_refused_call_is_the_graphs_fault(error, expected, monkeypatch):
         ("repeat_interleave.self_int", [2**40]),
         ("tile.default", [[2**20, 2**20]]),
         ("diff.default", [2**40]),
+        ("_upsample_bilinear2d_aa.vec", [[2**16, 2**16], False, None]),
+        ("max_pool2d_with_indices.default", [2**16, 1, 2**15]),
     ],
 )
 def test_a_call_that_would_grow_without_bound_is_refused_before_it_runs(op, args):
