@@ -28,11 +28,11 @@ def compliance_report(
     inquiry: Inquiry,
     force: Force = False,
     fail_on_findings: Annotated[
-        bool, typer.Option("--fail-on-findings", help="Exit with 10 for a backdoor or a gap, and 4 if inconclusive.")
+        bool, typer.Option("--fail-on-findings", help="Exit with 10 for a backdoor, alert or gap; 4 if inconclusive.")
     ] = False,
 ) -> None:
     """Write the incident report, and check the log against the law."""
-    from flaudit.report.opening import HEADLINES
+    from flaudit.report.outcome import HEADLINES
     from flaudit.report.writing import compliance_report, init_manifest
 
     output = None if output == Path("-") else output
@@ -52,8 +52,8 @@ def compliance_report(
         say(warning)
     if output:
         checks = f"{counted(len(report.gaps), 'gap')} and {counted(len(report.unknowns), 'undecided check')}"
-        say(f"{HEADLINES[verdict]}; {checks}. The report is {output}")
-    if fail_on_findings and (verdict == "backdoor" or report.gaps):
+        say(f"{HEADLINES[report.incident.outcome]}; {checks}. The report is {output}")
+    if fail_on_findings and (verdict == "backdoor" or report.gaps or report.incident.alerts):
         raise typer.Exit(pipe.FLAGGED)
     if fail_on_findings and verdict == "inconclusive":
         raise typer.Exit(InsufficientEvidenceError.exit_status)

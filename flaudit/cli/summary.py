@@ -8,14 +8,24 @@ from flaudit.cli.terminal import table
 from flaudit.findings import Findings
 from flaudit.findings.answers import said
 from flaudit.findings.omissions import omissions_of, unlisted_cautions
-from flaudit.findings.schema import ClientFinding, Edited, Metric, Repair, Sample, Similarity
+from flaudit.findings.schema import Alert, ClientFinding, Edited, Erasure, Metric, Repair, Sample, Similarity
 from flaudit.report.naming import Naming
-from flaudit.support.wording import spans
+from flaudit.report.outcome import (
+    HEADLINES,
+    MAX_NAMES,
+    MAX_ROWS,
+    expected_loss,
+    how_often,
+    named_by_analyst,
+    outcome_of,
+)
+from flaudit.support.wording import listed, spans
 
-_MAX_ROWS = 25
 _WIDTH = 100
-_HEADLINES = {
+_VERDICTS = {
     "backdoor": "BACKDOOR",
+    "damage": "UNTARGETED DAMAGE",
+    "analyst": "an analyst's decision, not a finding of flaudit",
     "no-evidence": "No evidence of a backdoor",
     "inconclusive": "INCONCLUSIVE",
 }
@@ -27,6 +37,7 @@ def summarise(findings: Findings, naming: Naming = Naming(), first: Sequence[tup
     for rows in (
         _shifts(findings),
         _clients(findings, naming),
+        _alerts(findings, naming),
         [(metric.name, f"{metric.value:.4f}") for metric in findings.of(Metric)],
     ):
         if rows:
@@ -37,14 +48,15 @@ def summarise(findings: Findings, naming: Naming = Naming(), first: Sequence[tup
 
 def _facts(findings: Findings, naming: Naming) -> Iterator[tuple[str, str]]:
     yield "Log", f"{naming.path(findings.header.log.path)} ({findings.header.log.digest[:19]}...)"
-    for sample in map(naming.sample, findings.of(Sample)[:_MAX_ROWS]):
+    for sample in map(naming.sample, findings.of(Sample)[:MAX_ROWS]):
         yield "Sample", f"{sample.path}: the model of round {sample.released} {said(sample)}"
     if findings.step("detect-rounds") is not None:
-        yield "Attack rounds", spans(findings.flagged_rounds) or "none found"
+        by = " (the analyst's decision)" * ("rounds" in named_by_analyst(findings))
+        yield "Attack rounds", spans(findings.flagged_rounds) + by or "none found"
     if findings.step("attribute") is not None and not findings.flagged_clients:
-        yield "Attackers", "none named"
+        yield "Suspects", "none named"
     for omission in omissions_of(findings):
-        clients = ", ".join(naming.clients(omission.clients)[:_MAX_ROWS])
+        clients = ", ".join(naming.clients(omission.clients)[:MAX_ROWS])
         where = f"{omission.reason} in round{'s' * (omission.count > 1)} {spans(omission.rounds)}"
         where += f", from {clients}" if clients else ""
         yield "Not judged", where if omission.rounds else naming.detail(omission)
@@ -77,36 +89,70 @@ def _clients(findings: Findings, naming: Naming) -> list[tuple[object, ...]]:
     accused = sorted(findings.accused, key=lambda suspect: (-suspect.score, naming.client(suspect.client)))
     if not accused:
         return []
-    rows: list[tuple[object, ...]] = [("Attacker", "Score", "p-value", "Rounds")]
-    for suspect in accused[:_MAX_ROWS]:
+    if "clients" in named_by_analyst(findings):
+        named = [(naming.client(one.client), spans(one.rounds, MAX_NAMES)) for one in accused[:MAX_ROWS]]
+        return [("Named by the analyst", "Rounds"), *named, *_rest(accused, 2)]
+    rows: list[tuple[object, ...]] = [("Suspect", "Score", "p-value", "Rounds")]
+    for suspect in accused[:MAX_ROWS]:
         note = f" (rejected by the server in {spans(suspect.attempts)})" if suspect.attempts else ""
         note += " (by attendance alone)" if suspect.evidence.get("basis") == "co-occurrence" else ""
         rows.append((naming.client(suspect.client), *_numbers(suspect), spans(suspect.rounds) + note))
-    if len(accused) > _MAX_ROWS:
-        rows.append((f"{len(accused) - _MAX_ROWS} more", "", "", "see --json"))
+    rows += _rest(accused, 4)
     if others := [_numbers(judged) for judged in findings.each(ClientFinding) if not judged.flagged]:
         highest = max(others, key=lambda numbers: float(numbers[0]))
         rows.append((f"({len(others)} others)", *highest, "the highest; not accused"))
     return rows
 
 
+def _alerts(findings: Findings, naming: Naming) -> list[tuple[object, ...]]:
+    alerts = sorted(findings.each(Alert), key=lambda alert: alert.p_value or 0)
+    rows = [
+        (naming.client(alert.client), alert.kind, _p_value(alert.p_value), spans(alert.rounds, MAX_NAMES))
+        for alert in alerts[:MAX_ROWS]
+    ]
+    return [("Client", "Lead", "p-value", "Rounds"), *rows, *_rest(alerts, 4)] if alerts else []
+
+
+def _rest(records: Sequence[object], columns: int) -> list[tuple[object, ...]]:
+    return [(f"{len(records) - MAX_ROWS} more", *[""] * (columns - 2), "see --json")] * (len(records) > MAX_ROWS)
+
+
+def _p_value(p_value: float | None) -> str:
+    return "none" if p_value is None else f"{p_value:.2g}"
+
+
 def _numbers(judged: ClientFinding) -> tuple[str, str]:
-    return f"{judged.score:.1f}", "none" if judged.p_value is None else f"{judged.p_value:.2g}"
+    return f"{judged.score:.1f}", _p_value(judged.p_value)
 
 
 def _conclusions(findings: Findings, naming: Naming) -> Iterator[str]:
+    outcome = outcome_of(findings)
     if (verdict := findings.verdict) is not None:
-        yield f"Verdict: {_HEADLINES[verdict.verdict]}. {verdict.reason}"
+        p_value = verdict.evidence.get("p_value")
+        rarity = (
+            f" In calibration, {how_often(p_value)} ordinary errors gave a case as strong."
+            if isinstance(p_value, float)
+            else ""
+        )
+        yield f"Verdict: {_VERDICTS[outcome]}. {verdict.reason}{rarity}"
         yield from (f"Caution: {caution}" for caution in unlisted_cautions(findings))
     elif findings.step("detect-rounds") is not None:
         yield "This method flags some rounds of any log. Run flaudit attribute for a verdict."
+    elif outcome in ("leads", "quiet"):
+        yield f"{HEADLINES[outcome]}."
+    for erasure in findings.of(Erasure):
+        clients = listed(naming.clients(erasure.clients), MAX_NAMES)
+        yield f"Removal of {clients}, as the analyst asked: {_account(erasure, naming)}"
     for repair in findings.of(Repair):
-        yield f"Repair: {repair.status}. {repair.reason}" + (
-            f" Written to {naming.path(repair.path)}." if repair.path else ""
-        )
+        yield f"Repair: {_account(repair, naming)}"
         if isinstance(bound := repair.evidence.get("bound"), dict):
             distance, theorem, corrected = map(bound.get, ("distance", "theorem", "corrected"))
             yield (
                 f"The result lies {distance} from the model that the other clients' logged updates give. "
                 f"Theorem 1's bound is {theorem}." + f" For this rho it must be {corrected}." * (corrected != theorem)
             )
+
+
+def _account(result: Repair | Erasure, naming: Naming) -> str:
+    written = result.path and f"Written to {naming.path(result.path)}."
+    return " ".join(filter(None, [f"{result.status}.", result.reason, expected_loss(result), written]))

@@ -1,32 +1,66 @@
 """`flaudit validate`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from flaudit.cli import pipe
-from flaudit.cli.options import Log, PlainJson
+from flaudit.cli.options import PlainJson
 from flaudit.cli.terminal import table, write_lines
+from flaudit.errors import UsageError
+from flaudit.support.wording import counted
+
+_Result = tuple[dict[str, object], list[tuple[str, str]]]
+"""For a program, and for a person."""
 
 
 def validate(
-    log: Log,
-    expect: Annotated[str | None, typer.Option(metavar="DIGEST", help="The log's digest, as kept elsewhere.")] = None,
+    path: Annotated[Path, typer.Argument(metavar="LOG|BUNDLE", help="A round log, or a bundle.", readable=False)],
+    expect: Annotated[
+        str | None, typer.Option(metavar="DIGEST", help="The log's or the bundle's digest, as kept elsewhere.")
+    ] = None,
+    log: Annotated[Path | None, typer.Option(help="For a bundle: the whole log, to check it against.")] = None,
+    findings: Annotated[Path | None, typer.Option(help="For a bundle: the findings, likewise.")] = None,
     as_json: PlainJson = False,
 ) -> None:
-    """Check every byte and every rule of a log."""
+    """Check every byte and every rule of a log, or of a client's bundle."""
+    from flaudit.inspection.bundle import is_bundle
+
+    if is_bundle(path):
+        facts, rows = _bundle(path, expect, log, findings)
+    elif log or findings:
+        raise UsageError(f"--log and --findings are for a bundle, and {path} is none")
+    else:
+        facts, rows = _log(path, expect)
+    write_lines([json.dumps({"valid": True} | facts)] if pipe.wants_stream(as_json) else table(rows))
+
+
+def _bundle(path: Path, expect: str | None, log: Path | None, findings: Path | None) -> _Result:
+    from flaudit.inspection.bundle import validate_bundle
+
+    record, digest = validate_bundle(path, expect=expect, log=log, findings=findings)
+    updates, against = sum(entry.update is not None for entry in record.sent), ["log"] * bool(log or findings)
+    against += ["findings"] * bool(findings)
+    facts: dict[str, object] = {"digest": digest, "log_digest": record.log_digest, "client": record.client}
+    return facts | {"updates": updates, "checked_against": against}, [
+        ("Valid", f"{path}, with {counted(updates, 'update')} of client {record.client}"),
+        ("Digest", digest),
+        ("Log", record.log_digest),
+        ("Checked against", f"the {' and the '.join(against)}" if against else "itself only, without the log"),
+    ]
+
+
+def _log(log: Path, expect: str | None) -> _Result:
     from flaudit.inspection.validation import validate
 
     result = validate(log, expect=expect)
     residual = max((residual.relative for residual in result.residuals), default=None)
-    if pipe.wants_stream(as_json):
-        facts = {"valid": True, "digest": result.digest, "sealed": result.sealed, "rounds": result.rounds}
-        replay = {"replayed_rounds": len(result.residuals), "largest_residual": residual}
-        write_lines([json.dumps(facts | replay | {"cautions": result.cautions})])
-        return
+    facts: dict[str, object] = {"digest": result.digest, "sealed": result.sealed, "rounds": result.rounds}
+    facts |= {"replayed_rounds": len(result.residuals), "largest_residual": residual, "cautions": result.cautions}
     replayed = f"{len(result.residuals)} of {result.rounds} rounds"
-    rows = [
+    return facts, [
         ("Valid", f"{log}{'' if result.sealed else ' (not sealed: later rounds may be missing)'}"),
         ("Digest", result.digest),
         (
@@ -36,4 +70,3 @@ def validate(
         ("Architecture", "gives the reference output" if result.has_architecture else "not stored"),
         *(("Caution", caution) for caution in result.cautions),
     ]
-    write_lines(table(rows))

@@ -12,6 +12,7 @@ from flaudit.compliance.law import LAW, Duty, covers
 from flaudit.compliance.manifest import Manifest, Notification, Regime
 from flaudit.support.wording import counted
 
+AT_ONCE = "without undue delay"
 State = Literal[
     "undecided", "not-required", "open", "due-today", "overdue", "sent", "sent-late", "sent-untimed", "not-in-force"
 ]
@@ -72,7 +73,7 @@ def _clock(name: str, duty: Duty, facts: Facts) -> Clock:
     is_in_force = start is None or start <= (aware.start.date() if aware else facts.as_of)
     due = _due(duty, facts) if is_in_force else None
     lengths = {"hour": duty.hours, "day": duty.days, "month": duty.months}
-    period = next((counted(count, unit) for unit, count in lengths.items() if count), "without undue delay")
+    period = next((counted(count, unit) for unit, count in lengths.items() if count), AT_ONCE)
     return Clock(
         id=name,
         citation=f"{LAW.acts[duty.regime].name} {duty.article}",

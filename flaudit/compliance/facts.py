@@ -11,7 +11,7 @@ from flaudit.compliance.dates import Period
 from flaudit.compliance.manifest import Manifest, Terms
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.findings import Findings
-from flaudit.findings.schema import ClientFinding
+from flaudit.findings.schema import ClientFinding, Erasure
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.attendance import Attendance, attendance_of
 from flaudit.support.records import MAX_ROUNDS
@@ -96,6 +96,11 @@ class Facts:
         """The flagged rounds, likewise."""
         rounds = {*self.findings.flagged_rounds, *(number for suspect in self.suspects for number in suspect.rounds)}
         return sorted(rounds) if self.verdict == "backdoor" else []
+
+    @cached_property
+    def removals(self) -> dict[str, Erasure]:
+        """For each client that `forget` was asked to take out, what came of it."""
+        return {client: erasure for erasure in self.findings.of(Erasure) for client in erasure.clients}
 
     @property
     def today(self) -> Period:

@@ -37,9 +37,9 @@ def backdoor_lineage(facts: Facts) -> Lineage | None:
 
 
 def erasure_lineage(facts: Facts) -> Lineage | None:
-    """Return what descends from the clients for which erasure was requested."""
-    asked = dict.fromkeys(request.client for request in facts.manifest.requests if request.kind == "erasure")
-    clients = [client for client in asked if client in facts.attendance.aggregated]
+    """Return what descends from the clients for which erasure was requested, or that an analyst took out."""
+    asked = [request.client for request in facts.manifest.requests if request.kind == "erasure"]
+    clients = [client for client in dict.fromkeys([*asked, *facts.removals]) if client in facts.attendance.aggregated]
     return (
         _from(facts, "erasure", clients, min(facts.attendance.aggregated[client][0] for client in clients))
         if clients

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Heading:
-    """Starts a section or, at level 3, a part of one."""
+    """Starts a section or, at level 3, a part of one. With the style `part`, it starts a printed page too."""
 
     text: str
     level: int = 2
+    style: str = ""
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Paragraph:
 
 @dataclass(frozen=True)
 class Banner:
-    """The verdict. Its style is the verdict's word."""
+    """The verdict. Its style is the outcome's word."""
 
     headline: str
     text: str
@@ -63,4 +64,24 @@ class Picture:
     svg: bytes
 
 
-Block = Heading | Paragraph | Banner | Items | Table | Picture
+@dataclass(frozen=True)
+class Quote:
+    """Somebody's text in pieces, each with whether it is marked, and how to read the marks."""
+
+    pieces: Sequence[tuple[str, bool]]
+    caption: str = ""
+
+    @property
+    def text(self) -> str:
+        """All of it, with brackets for the marks."""
+        return "".join(f"[{text}]" if is_marked else text for text, is_marked in self.pieces)
+
+
+@dataclass(frozen=True)
+class Code:
+    """Lines to be typed."""
+
+    lines: Sequence[str]
+
+
+Block = Heading | Paragraph | Banner | Items | Table | Picture | Quote | Code

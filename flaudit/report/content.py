@@ -9,9 +9,8 @@ from pydantic import JsonValue
 from flaudit.compliance.audit import Result
 from flaudit.compliance.clocks import Clock
 from flaudit.compliance.lineage import Lineage
-from flaudit.findings.schema import Repair, Sample, Step
-
-Outcome = Literal["backdoor", "no-evidence", "inconclusive", "not-investigated"]
+from flaudit.findings.schema import Alert, Erasure, Repair, Sample, Step
+from flaudit.report.outcome import Outcome
 
 
 @dataclass(frozen=True)
@@ -46,19 +45,46 @@ class Exhibit:
     sha256: str
 
 
+@dataclass(frozen=True)
+class Likeness:
+    """One size of this log, and the least and the most of the federations that the p-values were calibrated on."""
+
+    name: str
+    size: int
+    least: int
+    most: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Incident:
-    """What the findings say. Only the verdict `backdoor` comes with rounds or suspects."""
+    """What the findings say. Only the verdict `backdoor` comes with rounds or suspects.
 
-    verdict: Outcome
+    Attributes:
+        outcome: The verdict, told apart by who reached it, or else what was done without a sample.
+        named_by_analyst: Which of `rounds` and `clients` are an analyst's decision.
+        own_verdict: The last verdict of a method, if one stands beside that decision.
+        controls: How many of the operator's own errors were investigated for comparison.
+        likeness: Empty unless the findings rest on this release's calibration.
+        highest_other_score: Among the clients that are not suspects.
+    """
+
+    verdict: Literal["backdoor", "no-evidence", "inconclusive", "not-investigated"]
+    outcome: Outcome
+    named_by_analyst: list[str]
+    own_verdict: str | None
     reason: str
     evidence: dict[str, float]
+    controls: int
+    likeness: list[Likeness]
     samples: list[Sample]
     attack_rounds: list[int]
     first_attack_at: datetime | None
     last_attack_at: datetime | None
     suspects: list[Suspect]
+    highest_other_score: float | None
     repair: Repair | None
+    erasure: Erasure | None
+    alerts: list[Alert]
     metrics: dict[str, float]
     unjudged: list[Unjudged]
     is_edited: bool
@@ -69,7 +95,7 @@ class Report:
     """An incident, if one was investigated, and the checks of the log against the manifest."""
 
     format: str = "flaudit-report"
-    version: str = "1.0"
+    version: str = "1.1"
     tool_version: str
     as_of: date
     is_pseudonymous: bool
@@ -84,6 +110,8 @@ class Report:
     checks: list[Result]
     exhibits: list[Exhibit]
     steps: list[Step]
+    commands: list[str]
+    software: dict[str, str]
 
     @property
     def gaps(self) -> list[Result]:

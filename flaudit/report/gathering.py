@@ -1,9 +1,11 @@
 """From the facts to a report's content. Every client id and path passes through `Naming` here."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
+from platform import python_version
+from typing import TypeVar
 
 from pydantic import JsonValue
 
@@ -15,20 +17,36 @@ from flaudit.compliance.law import LAW
 from flaudit.compliance.lineage import backdoor_lineage, erasure_lineage
 from flaudit.evaluation.models import repaired_file
 from flaudit.findings.omissions import omissions_of, unlisted_cautions
-from flaudit.findings.schema import Edited, Finding, Metric, Repair, Sample, Step
-from flaudit.findings.stream import pieces_of
+from flaudit.findings.schema import (
+    Alert,
+    ClientFinding,
+    Edited,
+    Erasure,
+    Finding,
+    Metric,
+    Repair,
+    Sample,
+    Step,
+    Verdict,
+)
+from flaudit.inspection.bundle import findings_sha256
 from flaudit.report.content import Exhibit, Incident, Report, Suspect, Unjudged
 from flaudit.report.naming import Naming, natural_order
+from flaudit.report.outcome import named_by_analyst, outcome_of
+from flaudit.report.rerun import commands_for
+from flaudit.report.yardstick import likeness_of
 from flaudit.support.digests import file_sha256
 from flaudit.support.wording import listed
 
 _LAW_AGES_IN_DAYS = 180
 _WITHHELD = "(withheld)"
+_Result = TypeVar("_Result", Repair, Erasure)
 
 
 def gather(facts: Facts, declared_in: Sequence[Path], naming: Naming) -> Report:
     """Run the checks, and return all that the report says."""
-    incident, manifest = _incident(facts, naming), facts.manifest
+    incident, manifest, findings = _incident(facts, naming), facts.manifest, facts.findings
+    standing = [_named_step(step, naming) for step in findings.ever(Step) if step == findings.step(step.command)]
     return Report(
         tool_version=__version__,
         as_of=facts.as_of,
@@ -47,29 +65,47 @@ def gather(facts: Facts, declared_in: Sequence[Path], naming: Naming) -> Report:
         ],
         checks=[_named_result(result, naming) for result in audit(facts)],
         exhibits=list(_exhibits(facts, incident, declared_in, naming)),
-        steps=[_named_step(step, naming) for step in facts.findings.ever(Step)],
+        steps=[_named_step(step, naming) for step in findings.ever(Step)],
+        commands=commands_for(standing, incident, naming.path(findings.header.log.path), facts.log),
+        software={"Python": python_version()} | {name: version(name) for name in ("torch", "numpy", "scipy")},
     )
 
 
 def _incident(facts: Facts, naming: Naming) -> Incident:
-    findings, verdict = facts.findings, facts.findings.verdict
+    findings, verdict, decided = facts.findings, facts.findings.verdict, named_by_analyst(facts.findings)
     times = [facts.times.get(number) for number in facts.attack_rounds] or [None]
-    repair = next(reversed(findings.of(Repair)), None)
+    evidence, earlier = verdict.evidence if verdict else {}, findings.of(Verdict)[:-1]
+    controls = by_kind.values() if isinstance(by_kind := evidence.get("controls"), dict) else [by_kind]
+    others = (judged.score for judged in findings.each(ClientFinding) if not judged.flagged)
+    alerts = (alert.model_copy(update={"client": naming.client(alert.client)}) for alert in findings.each(Alert))
+    erasure = _last(findings.of(Erasure), naming)
     return Incident(
         verdict=verdict.verdict if verdict else "not-investigated",
+        outcome=outcome_of(findings),
+        named_by_analyst=decided,
+        own_verdict=earlier[-1].verdict if earlier and decided == ["clients"] else None,
         reason=verdict.reason if verdict else "",
-        evidence={
-            name: value for name, value in (verdict.evidence if verdict else {}).items() if isinstance(value, float)
-        },
+        evidence={name: value for name, value in evidence.items() if isinstance(value, float)},
+        controls=max((len(scores) for scores in controls if isinstance(scores, list)), default=0),
+        likeness=likeness_of(findings, facts.log),
         samples=list(map(naming.sample, findings.of(Sample))),
         attack_rounds=facts.attack_rounds,
         first_attack_at=times[0],
         last_attack_at=times[-1],
         suspects=list(_suspects(facts, naming)),
-        repair=repair and repair.model_copy(update={"path": repair.path and naming.path(repair.path)}),
+        highest_other_score=None if "clients" in decided else max(others, default=None),
+        repair=_last(findings.of(Repair), naming),
+        erasure=erasure and erasure.model_copy(update={"clients": tuple(naming.clients(erasure.clients))}),
+        alerts=sorted(alerts, key=lambda alert: (alert.p_value or 0, natural_order(alert.client), alert.kind)),
         metrics={metric.name: metric.value for metric in findings.of(Metric)},
         unjudged=list(_unjudged(facts, naming)),
         is_edited=bool(findings.of(Edited)),
+    )
+
+
+def _last(results: list[_Result], naming: Naming) -> _Result | None:
+    return (
+        results[-1].model_copy(update={"path": results[-1].path and naming.path(results[-1].path)}) if results else None
     )
 
 
@@ -132,7 +168,11 @@ def _named_step(step: Step, naming: Naming) -> Step:
         if key == "clients" and isinstance(value, list):
             return list(naming.clients(map(str, value)))
         # Any other text may be a path or a pattern with an id in it.
-        return value if key in ("method", "rounds", "task") or not isinstance(value, str | list | dict) else _WITHHELD
+        return (
+            value
+            if key in ("method", "rounds", "task", "calibration") or not isinstance(value, str | list | dict)
+            else _WITHHELD
+        )
 
     params = {key: named(key, value) for key, value in step.params.items()}
     return step.model_copy(update={"params": params}) if naming.is_pseudonymous else step
@@ -141,12 +181,10 @@ def _named_step(step: Step, naming: Naming) -> Step:
 def _exhibits(facts: Facts, incident: Incident, declared_in: Sequence[Path], naming: Naming) -> Iterator[Exhibit]:
     yield Exhibit("Round log", naming.path(facts.log.path), facts.log.digest.removeprefix("sha256:"))
     if any(facts.findings.ever(Finding)):
-        digest = hashlib.sha256()
-        for piece in pieces_of(facts.findings):
-            digest.update(piece)
-        yield Exhibit("Findings", "", digest.hexdigest())
+        yield Exhibit("Findings", "", findings_sha256(facts.findings))
     yield from dict.fromkeys(Exhibit("Sample", sample.path, sample.sha256) for sample in incident.samples)
-    if incident.repair and incident.repair.sha256:
-        yield Exhibit("Repaired model", incident.repair.path or "", incident.repair.sha256)
+    for kind, result in (("Repaired model", incident.repair), ("Model without the clients", incident.erasure)):
+        if result and result.sha256:
+            yield Exhibit(kind, result.path or "", result.sha256)
     for kind, path in zip(("Manifest", "Client table"), declared_in, strict=False):
         yield Exhibit(kind, naming.path(path), file_sha256(path))

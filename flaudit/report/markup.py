@@ -8,7 +8,6 @@ from typing import Literal
 import jinja2
 
 from flaudit.report.blocks import Block, Cell
-from flaudit.report.content import Report
 from flaudit.support.wording import printable
 
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
@@ -16,7 +15,11 @@ _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 _MARKDOWN_MARKS = re.compile(r"[<>&\\`*_\[\]|#~$@]|:(?=//)|(?<=www)\.", re.IGNORECASE)
 
 
-def lay_out(report: Report, blocks: Iterable[Block], language: Literal["html", "markdown"]) -> bytes:
+class _Verbatim(str):
+    """Text in an indented block, where Markdown reads no marks."""
+
+
+def lay_out(title: str, byline: str, blocks: Iterable[Block], language: Literal["html", "markdown"]) -> bytes:
     """Return the document in one of the two languages."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("flaudit.report"),
@@ -30,10 +33,10 @@ def lay_out(report: Report, blocks: Iterable[Block], language: Literal["html", "
     environment.filters |= {
         "kind": lambda block: type(block).__name__,
         "cell": lambda cell: cell if isinstance(cell, Cell) else Cell(cell),
+        "verbatim": _Verbatim,
         "base64": lambda raw: base64.b64encode(raw).decode(),
     }
-    title = "Audit report" if report.incident.verdict == "not-investigated" else "Incident report"
-    return environment.get_template(f"{language}.jinja").render(report=report, title=title, blocks=blocks).encode()
+    return environment.get_template(f"{language}.jinja").render(title=title, byline=byline, blocks=blocks).encode()
 
 
 def _as_html_text(value: object) -> str:
@@ -41,4 +44,6 @@ def _as_html_text(value: object) -> str:
 
 
 def _as_markdown_text(value: object) -> str:
+    if isinstance(value, _Verbatim):
+        return printable(value)
     return _MARKDOWN_MARKS.sub(lambda mark: _ENTITIES.get(mark[0], f"\\{mark[0]}"), printable(str(value)))

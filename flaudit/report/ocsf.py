@@ -1,4 +1,4 @@
-"""A report as OCSF events: one Detection Finding for the verdict, and a Compliance Finding for each rule."""
+"""A report as OCSF events: Detection Findings for the verdict and alerts, and Compliance Findings for rules."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -6,22 +6,26 @@ from collections.abc import Iterable, Iterator
 from flaudit.compliance.audit import Result
 from flaudit.compliance.dates import Period
 from flaudit.report.content import Report
-from flaudit.report.document import concerned
-from flaudit.report.opening import HEADLINES, actions, summary_of
+from flaudit.report.legal import concerned
+from flaudit.report.opening import actions, summary_of
+from flaudit.report.outcome import HEADLINES
 
 Event = dict[str, object]
 
 _OCSF_VERSION = "1.5.0"
 _FINDINGS, _COMPLIANCE, _DETECTION, _CREATE = 2, 2003, 2004, 1
-_INFORMATIONAL, _MEDIUM, _HIGH = 1, 3, 4
+_INFORMATIONAL, _LOW, _MEDIUM, _HIGH = 1, 2, 3, 4
 _SEVERITIES = {"backdoor": _HIGH, "inconclusive": _MEDIUM, "no-evidence": _INFORMATIONAL}
 # Nothing is a Pass, because a log cannot prove that a law was kept. Only Other may have a caption of our own.
 _STATUSES, _OTHER = {"unknown": (0, "Unknown"), "gap": (3, "Fail")}, 99
 # A log can seldom tell poisoned data from edited weights, so only the outcome is named.
-_POISONED_MODEL = {
-    "technique": {"uid": "AML.T0018", "name": "Manipulate AI Model"},
-    "sub_technique": {"uid": "AML.T0018.000", "name": "Poison AI Model"},
-    "version": "5.6.0",
+_ATTACKS = {
+    "backdoor": {
+        "technique": {"uid": "AML.T0018", "name": "Manipulate AI Model"},
+        "sub_technique": {"uid": "AML.T0018.000", "name": "Poison AI Model"},
+        "version": "5.6.0",
+    },
+    "damage": {"technique": {"uid": "AML.T0031", "name": "Erode AI Model Integrity"}, "version": "5.6.0"},
 }
 
 
@@ -29,14 +33,28 @@ def ocsf_events(report: Report) -> Iterator[Event]:
     """Yield the events."""
     incident = report.incident
     if incident.verdict in _SEVERITIES:
-        info: Event = {"title": HEADLINES[incident.verdict], "desc": " ".join([summary_of(report), *report.warnings])}
-        if incident.verdict == "backdoor":
-            info["attacks"] = [_POISONED_MODEL]
+        info: Event = {"title": HEADLINES[incident.outcome], "desc": " ".join([summary_of(report), *report.warnings])}
+        if incident.outcome in _ATTACKS:
+            info["attacks"] = [_ATTACKS[incident.outcome]]
         subject = " ".join(["verdict", *(f"{sample.sha256} {sample.released}" for sample in incident.samples)])
+        facts = {
+            "verdict": incident.verdict,
+            "outcome": incident.outcome,
+            "named_by_analyst": incident.named_by_analyst,
+        }
         yield _event(report, _DETECTION, _SEVERITIES[incident.verdict], subject, info) | {
             "resources": _resources((suspect.client, suspect.rounds) for suspect in incident.suspects),
             "remediation": {"desc": " ".join(actions(report))},
-            "unmapped": {"verdict": incident.verdict, "rounds": incident.attack_rounds, "edited": incident.is_edited},
+            "unmapped": facts | {"rounds": incident.attack_rounds, "edited": incident.is_edited},
+        }
+    elif incident.outcome == "quiet":
+        info = {"title": HEADLINES["quiet"], "desc": " ".join([summary_of(report), *report.warnings])}
+        yield _event(report, _DETECTION, _INFORMATIONAL, "screen", info)
+    for alert in incident.alerts:
+        info = {"title": f"A lead from a screen, not an accusation: {alert.kind}", "desc": alert.reason}
+        yield _event(report, _DETECTION, _LOW, f"alert {alert.kind} {alert.client}", info) | {
+            "resources": _resources([(alert.client, list(alert.rounds))]),
+            "unmapped": {"kind": alert.kind, "p_value": alert.p_value, "edited": incident.is_edited},
         }
     yield from (_compliance(report, result) for result in report.checks)
 

@@ -1,78 +1,73 @@
-"""A report's first page: the verdict, who and when, what to do, and by when."""
+"""A report's first page: what the model did; who, when and how sure; what to do now; and the nearest deadline."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from flaudit.compliance.clocks import Clock, State
-from flaudit.findings.answers import said
-from flaudit.report.blocks import Banner, Block, Cell, Heading, Items, Paragraph, Table
-from flaudit.report.content import Incident, Outcome, Report, Suspect
+from flaudit.findings.answers import quoted, said
+from flaudit.findings.schema import Alert, Erasure
+from flaudit.report.blocks import Banner, Block, Cell, Heading, Items, Paragraph, Quote, Table
+from flaudit.report.content import Incident, Report, Suspect
+from flaudit.report.legal import nearest_deadline
+from flaudit.report.outcome import HEADLINES, MAX_NAMES, MAX_ROWS, expected_loss, how_often
 from flaudit.support.wording import clock_time, counted, listed, spans
 
-MAX_ROWS, MAX_NAMES = 25, 12
-HEADLINES: dict[Outcome, str] = {
-    "backdoor": "The model holds a backdoor",
-    "no-evidence": "No evidence of a backdoor",
-    "inconclusive": "Inconclusive: a backdoor is neither shown nor ruled out",
-    "not-investigated": "Routine audit: no backdoor was looked for",
-}
-_BASES = {"updates": "Its own updates", "co-occurrence": "Attendance alone", "analyst": "An analyst's word"}
-_STATES: dict[State, Cell] = {
-    "undecided": Cell("Decide", style="unknown"),
-    "not-required": Cell("Not required", style="declared"),
-    "open": Cell("To send", style="unknown"),
-    "due-today": Cell("Due today", ["may have passed"], "unknown"),
-    "overdue": Cell("Overdue", style="gap"),
-    "sent": Cell("Sent", style="declared"),
-    "sent-late": Cell("Sent late", style="gap"),
-    "sent-untimed": Cell("Sent", style="unknown"),
-    "not-in-force": Cell("Not in force", style="not_applicable"),
+PAGE_ROWS = 6
+_UNPROVEN = "That is no proof of erasure: the new model may still hold some of their data."
+_SUMMARIES = {
+    "not-investigated": "The log was checked against the rules below. That does not clear the model.",
+    "leads": "An alert says where to look. It does not show that a client meant harm, or that the model misbehaves.",
+    "quiet": "No client's history of updates stood out.",
 }
 _REPAIR_ADVICE = {
     "verified": "The repaired model passed its checks on your reference data. Put it through your usual release tests.",
-    "unverified": "A repaired model was written, but not verified on real data. Test it before you ship it.",
+    "unverified": "Test the repaired model on real data before you ship it.",
     "failed": "No repair passed its checks, so there is no repaired model. Roll back, or retrain.",
+}
+_ADVICE = {
+    "inconclusive": [
+        "Accuse nobody, and do not treat the model as cleared. No repair is offered for a case in doubt.",
+        "Keep the log and the sample unchanged, gather the evidence named above, and investigate again.",
+    ],
+    "no-evidence": [
+        "Treat this answer as an ordinary error. The finding says nothing about other inputs or other backdoors."
+    ],
+    "quiet": ["Keep screening, and keep any input on which the model misbehaves: flaudit investigate can trace it."],
 }
 
 
-def opening(report: Report) -> Iterator[Block]:
-    """Yield the first page."""
+def opening(report: Report, shown: Sequence[Block]) -> Iterator[Block]:
+    """Yield the first page, with the blocks that show the first sample."""
     incident = report.incident
-    yield Banner(HEADLINES[incident.verdict], summary_of(report), incident.verdict)
-    yield from (Paragraph(warning, "warning") for warning in report.warnings)
-    if incident.verdict == "backdoor":
-        yield Heading("Who and when")
+    yield Banner(HEADLINES[incident.outcome], summary_of(report), incident.outcome)
+    if incident.samples:
+        yield Heading("What the model did")
+        yield from _question(incident, shown)
+        yield Heading("Who, when and how sure")
         yield from _who_and_when(incident)
+    elif incident.suspects:
+        yield from _who_and_when(incident)
+    if incident.alerts:
+        yield Heading("Leads from the screen")
+        yield from alerts_table(incident.alerts, PAGE_ROWS)
+    if incident.erasure:
+        yield Heading("What was taken out")
+        yield from _removal(incident.erasure)
+    yield from (Paragraph(warning, "warning") for warning in report.warnings)
     yield Heading("What to do now")
     yield Items(list(actions(report)), is_numbered=True)
-    if report.clocks:
-        yield Heading("Deadlines")
-        start = (
-            f"from awareness ({report.aware_at})"
-            if report.aware_at
-            else "from awareness; set incident.aware_at for dates"
-        )
-        text = "A backdoor is not by itself a notifiable breach. Each deadline holds only if its answer is yes"
-        yield Paragraph(f"{text}, and counts {start}.", "note")
-        yield Table({"By": 21, "Tell": 26, "If": 40, "State": 13}, [_clock_row(clock) for clock in report.clocks])
+    yield from nearest_deadline(report)
 
 
 def summary_of(report: Report) -> str:
     """Return the sentences under the headline."""
     incident = report.incident
-    if incident.verdict == "not-investigated":
-        return "The log was checked against the rules below. That does not clear the model."
-    sentences = [incident.reason]
-    if (samples := incident.samples) and samples[0].answer is not None:
-        subject = f"the first of {len(samples)} trapped samples" if samples[1:] else "the trapped sample"
-        sentences.insert(0, f"For {subject}, the model of round {samples[0].released} {said(samples[0])}.")
-    elif samples:
-        labels = listed(
-            list(dict.fromkeys(f"\u201c{sample.class_name or sample.label}\u201d" for sample in samples)), 3
-        )
-        subject = f"{len(samples)} trapped samples" if samples[1:] else "the trapped sample"
-        sentences.insert(0, f"The model of round {samples[0].released} gives {subject} the label {labels}.")
-    if incident.verdict != "backdoor":
-        sentences.append("Nobody is named.")
+    sentences = [_SUMMARIES.get(incident.outcome, incident.reason)]
+    if incident.outcome == "removal" and incident.erasure:
+        is_done = incident.erasure.sha256 is not None
+        sentences = [f"A model was written without their contribution. {_UNPROVEN}" if is_done else "That failed."]
+    if incident.named_by_analyst:
+        sentences.append(f"The choice of {' and '.join(incident.named_by_analyst)} is theirs, not flaudit's finding.")
+    if incident.own_verdict:
+        sentences.append(f"flaudit's own verdict, {quoted(incident.own_verdict)}, is not about these clients.")
     if incident.unjudged:
         sentences.append("Some things could not be judged, and are listed below.")
     return " ".join(filter(None, sentences))
@@ -81,71 +76,116 @@ def summary_of(report: Report) -> str:
 def actions(report: Report) -> Iterator[str]:
     """Yield what to do, most urgent first."""
     incident = report.incident
-    if incident.verdict == "backdoor":
-        yield from _answer_to_backdoor(report)
-    elif incident.verdict == "inconclusive":
-        yield "Accuse nobody, and do not treat the model as cleared. No repair is offered for a case in doubt."
-        yield "Keep the log and the sample unchanged, gather the evidence named above, and investigate again."
-    elif incident.verdict == "no-evidence":
-        yield "Treat this answer as an ordinary error. The finding says nothing about other inputs or other backdoors."
+    yield from _answer_to_attack(report) if incident.verdict == "backdoor" else _ADVICE.get(incident.outcome, ())
+    if incident.alerts:
+        yield "Ask these clients' owners what they ran in those rounds. Accuse nobody on an alert alone."
+        yield "Test the model on your own data before its next release."
+    if incident.erasure:
+        is_done = incident.erasure.sha256 is not None
+        yield "Test the new model before you ship it." if is_done else "Retrain without these clients."
+        yield "Decide what becomes of their updates in the log, and of the models that were trained with them."
     if unsent := [clock.id for clock in report.clocks if clock.state in ("overdue", "due-today", "open")]:
         yield f"Send what is declared as required under \u201cDeadlines\u201d: {', '.join(unsent)}."
     if report.clocks:
-        yield "Have the data-protection officer answer the questions below, and record the incident either way."
+        yield "Have the data-protection officer decide on each notice, and record the incident either way."
     if gaps := report.gaps:
         yield f"Close the {counted(len(gaps), 'gap')} under \u201cChecks against the law\u201d."
     if unknown := len(report.unknowns):
-        advice = (
-            "each says what it lacks"
-            if report.operator
-            else "most need a manifest, which flaudit compliance-report --init starts"
+        lack = (
+            "each says what it lacks" if report.operator else "most need a manifest (flaudit compliance-report --init)"
         )
-        yield f"Settle the {counted(unknown, 'check')} that could not be decided: {advice}."
+        yield f"Settle the {counted(unknown, 'legal check')} that could not be decided: {lack}."
     if not (gaps or unknown or unsent or any(clock.state == "undecided" for clock in report.clocks)):
         yield "File this report."
 
 
-def _answer_to_backdoor(report: Report) -> Iterator[str]:
+def alerts_table(alerts: Sequence[Alert], limit: int) -> Iterator[Block]:
+    """Yield the strongest alerts."""
+    rows: list[list[str | Cell]] = [
+        [
+            Cell(alert.client, style="strong"),
+            Cell(alert.kind, [alert.reason]),
+            spans(alert.rounds, MAX_NAMES),
+            _sureness(alert.p_value, "honest logs raise an alert this strong"),
+        ]
+        for alert in alerts[:limit]
+    ]
+    yield Table({"Client": 14, "Lead": 44, "Rounds": 16, "How rare": 26}, rows)
+    if alerts[limit:]:
+        yield Paragraph(f"{len(alerts) - limit:,} more are in the JSON report.", "note")
+
+
+def _question(incident: Incident, shown: Sequence[Block]) -> Iterator[Block]:
+    first, *others = incident.samples
+    subject = f"the first of {len(incident.samples)} inputs" if others else "this input"
+    yield Paragraph(f"Given {subject} ({first.path}), the model of round {first.released} {said(first)}.")
+    if first.text is not None and not any(isinstance(block, Quote) for block in shown):
+        yield Quote([(quoted(first.text), False)])
+    yield from shown
+
+
+def _answer_to_attack(report: Report) -> Iterator[str]:
     incident = report.incident
+    withdraw = "If the analyst's decision stands, withdraw" if incident.named_by_analyst else "Withdraw"
     for lineage in (lineage for lineage in report.lineages if lineage.cause == "backdoor"):
         sent = f" The log has them sent to {counted(len(lineage.recipients), 'client')}." if lineage.recipients else ""
-        yield f"Withdraw every model from round {lineage.first_round} on.{sent}"
+        yield f"{withdraw} every model from round {lineage.first_round} on.{sent}"
     if incident.suspects:
-        yield "Suspend the accounts above, and hear their owners before you accuse them: an account can be hijacked."
-    status = incident.repair.status if incident.repair else ""
-    yield _REPAIR_ADVICE.get(status, "No repair has been made. Run flaudit repair, or roll back.")
+        yield "Suspend the accounts above, and hear their owners. flaudit disclose gives each its own evidence."
+    if incident.repair and incident.repair.status in _REPAIR_ADVICE:
+        yield f"{_REPAIR_ADVICE[incident.repair.status]} {expected_loss(incident.repair)}".strip()
+    else:
+        yield "No repair has been made. Run flaudit repair, or roll back."
     yield "Keep the log, the sample and the released model unchanged: they are the evidence."
 
 
 def _who_and_when(incident: Incident) -> Iterator[Block]:
     first, last, suspects = incident.first_attack_at, incident.last_attack_at, incident.suspects
+    p_value = incident.evidence.get("p_value")
+    as_strong = (
+        "" if p_value is None else f" In calibration, {how_often(p_value)} ordinary errors gave a case as strong."
+    )
+    if incident.verdict != "backdoor":
+        yield Paragraph(f"Nobody is named.{as_strong}")
+        return
     when = f"from {clock_time(first)} to {clock_time(last)}" if first and last else "which the log does not date"
-    rounds = f"Attack rounds: {spans(incident.attack_rounds, MAX_ROWS)}, {when}."
+    lead = {"analyst": "Rounds concerned", "damage": "Rounds of the damage"}.get(incident.outcome, "Attack rounds")
+    rounds = f"{lead}: {spans(incident.attack_rounds, MAX_ROWS)}, {when}."
     yield Paragraph(rounds if incident.attack_rounds else "The attack rounds are not known.")
     if not suspects:
-        yield Paragraph("The evidence does not single out any client.")
+        yield Paragraph(f"The evidence does not single out any client.{as_strong}")
         return
-    columns = {"Suspected client": 28, "Flagged in rounds": 28, "Rounds attended": 14, "Score": 12, "Rests on": 18}
-    yield Table(columns, [_suspect_row(suspect) for suspect in suspects[:MAX_ROWS]])
-    if suspects[MAX_ROWS:]:
-        yield Paragraph(f"{len(suspects) - MAX_ROWS:,} more are in the JSON report.", "note")
+    title = "Named by the analyst" if "clients" in incident.named_by_analyst else "Suspected client"
+    yield Table({title: 19, "In rounds": 29, "How sure": 52}, list(map(_suspect_row, suspects[:PAGE_ROWS])))
+    if rest := suspects[PAGE_ROWS:]:
+        yield Paragraph(
+            f"Also {listed([one.client for one in rest], MAX_NAMES)}. The JSON report has them all.", "note"
+        )
 
 
 def _suspect_row(suspect: Suspect) -> list[str | Cell]:
-    rejected = (
-        [f"rejected by the server in {spans(suspect.rejected_rounds, MAX_NAMES)}"] if suspect.rejected_rounds else []
-    )
-    return [
-        Cell(suspect.client, style="strong"),
-        Cell(spans(suspect.rounds, MAX_NAMES), rejected),
-        str(suspect.rounds_attended),
-        Cell(f"{suspect.score:.1f}", [] if suspect.p_value is None else [f"p = {suspect.p_value:.2g}"]),
-        _BASES.get(suspect.basis, f"The method {suspect.basis}"),
-    ]
+    notes = [f"{len(suspect.rounds):,} of the {counted(suspect.rounds_attended, 'round')} that it took part in"]
+    notes += [f"rejected by the server in {spans(suspect.rejected_rounds, MAX_NAMES)}"] * bool(suspect.rejected_rounds)
+    if suspect.basis == "analyst":
+        sure = Cell("The analyst's decision", ["flaudit has not tested it"])
+    elif suspect.basis == "co-occurrence":
+        sure = _sureness(suspect.p_value, "logs show such attendance by chance", "by attendance alone")
+    else:
+        by = "" if suspect.basis == "updates" else f" by the method {suspect.basis}"
+        sure = _sureness(
+            suspect.p_value, "innocent errors in our tests scored as high", f"score {suspect.score:.1f}{by}"
+        )
+    return [Cell(suspect.client, style="strong"), Cell(spans(suspect.rounds, MAX_NAMES), notes), sure]
 
 
-def _clock_row(clock: Clock) -> list[str | Cell]:
-    by = Cell(clock_time(clock.due), [clock.period], "strong") if clock.due else Cell(clock.period)
-    if clock.state == "not-in-force":
-        by = Cell(clock.period, [f"applies from {clock.applies_from}"])
-    return [by, Cell(clock.whom, [f"{clock.citation} [{clock.id}]"]), clock.question, _STATES[clock.state]]
+def _sureness(p_value: float | None, event: str, note: str = "") -> Cell:
+    if p_value is None:
+        return Cell("No rate of error is recorded", [note])
+    often = how_often(p_value)
+    return Cell(f"{often[0].upper()}{often[1:]} {event}", [", ".join(filter(None, [note, f"p = {p_value:.2g}"]))])
+
+
+def _removal(erasure: Erasure) -> Iterator[Block]:
+    clients = f"{counted(len(erasure.clients), 'client')} ({listed(erasure.clients, MAX_NAMES)})"
+    yield Paragraph(f"The analyst named {clients}, to be taken out of the model of round {erasure.released}.")
+    yield Paragraph(f"Status: {erasure.status}. {erasure.reason} {expected_loss(erasure)}".strip())

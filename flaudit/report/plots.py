@@ -63,9 +63,8 @@ def plot(
     if isinstance(settings, Evaluation):
         write_plot(output, [*_evaluation(findings, settings), *edited])
     else:
-        write_plot(
-            output, [*(_clients(findings, settings) if findings.step("attribute") else _rounds(findings)), *edited]
-        )
+        has_clients = findings.step("attribute") or findings.step("screen")
+        write_plot(output, [*(_clients(findings, settings) if has_clients else _rounds(findings)), *edited])
 
 
 def _format_of(output: Path) -> str:
@@ -77,7 +76,7 @@ def _rounds(findings: Findings) -> Iterator["Panel"]:
 
     series, rounds = findings.of(Similarity), findings.of(RoundFinding)
     flagged, step = findings.flagged_spans, findings.step("detect-rounds")
-    yield timeline(series, flagged, "Flagged")
+    yield timeline(series, flagged)
     if step is None or step.params.get("method") == "ensemble":
         yield similarities(series, flagged)
     if step is not None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from flaudit.errors import UsageError
+from flaudit.stages.settings import AcceptEdited, MovedLog
 from flaudit.support.options import Help, Settings
 
 Format = Literal["html", "markdown", "json", "ocsf"]
@@ -30,3 +31,13 @@ class Audit(Settings):
         if not 1970 <= day.year < 3000:
             raise UsageError(f"--as-of takes a day such as 2026-03-31, not {self.as_of!r}")
         return day
+
+
+@dataclass(frozen=True, kw_only=True)
+class Disclosing(Settings):
+    """Whose bundle is written, and what it may hold."""
+
+    client: Annotated[str | None, Help("The accused client; required.", metavar="ID")] = None
+    with_sample: Annotated[bool, Help("Also give it the samples, which may be personal data.")] = False
+    log: MovedLog = None
+    accept_edited: AcceptEdited = False

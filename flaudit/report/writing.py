@@ -1,9 +1,9 @@
 """`compliance-report`, as Python functions."""
 
 import json
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from pydantic_core import to_jsonable_python
@@ -14,15 +14,19 @@ from flaudit.compliance.reading import Declaration, read_manifest
 from flaudit.compliance.starter import starter_manifest
 from flaudit.errors import UsageError
 from flaudit.findings import Findings
-from flaudit.findings.schema import Repair, Sample
+from flaudit.findings.schema import Erasure, Repair, Sample
 from flaudit.report.blocks import Block, Paragraph
 from flaudit.report.content import Report
-from flaudit.report.document import document
+from flaudit.report.custody import custody, signature
+from flaudit.report.evidence import evidence_part
 from flaudit.report.figures.loading import load_matplotlib
 from flaudit.report.gathering import gather
+from flaudit.report.legal import legal_part
 from flaudit.report.markup import lay_out
 from flaudit.report.naming import Naming, discreet_errors, natural_order
 from flaudit.report.ocsf import ocsf_events
+from flaudit.report.opening import opening
+from flaudit.report.outcome import outcome_of
 from flaudit.report.settings import Audit, Format
 from flaudit.roundlog import RoundLog
 from flaudit.stages.attribution import ensure_attribution
@@ -31,7 +35,15 @@ from flaudit.stages.settings import Inquiry, Judgement
 from flaudit.stages.source import Source, open_source, path_of
 from flaudit.support.options import flag_of
 from flaudit.support.outputs import check_outputs, together, write_whole
+from flaudit.support.wording import counted
 
+_TITLES = {
+    "not-investigated": "Audit report",
+    "removal": "Removal report",
+    "leads": "Screening report",
+    "quiet": "Screening report",
+}
+_NO_FIGURES = "The HTML report has the figures."
 _SUFFIXES: dict[Format, tuple[str, ...]] = {
     "html": (".html", ".htm", ""),
     "markdown": (".md", ".markdown"),
@@ -146,25 +158,46 @@ def render(facts: Facts, case: CaseFile | None, declaration: Declaration, audit:
     report = gather(facts, declaration.files, naming)
     if format in ("json", "ocsf"):
         return Written(report, _as_json(report if format == "json" else list(ocsf_events(report))))
-    figures = (
-        list(_figures(facts, case, naming)) if format == "html" else [Paragraph("The HTML report has the figures.")]
+    shown, figures = _figures(facts, case, naming) if format == "html" else ([], [Paragraph(_NO_FIGURES)])
+    blocks = chain(
+        opening(report, shown),
+        evidence_part(report.incident, figures),
+        custody(report),
+        legal_part(report),
+        signature(report),
     )
-    return Written(report, lay_out(report, document(report, figures), format))
+    return Written(
+        report, lay_out(_TITLES.get(report.incident.outcome, "Incident report"), _byline(report), blocks, format)
+    )
 
 
-def _figures(facts: Facts, case: CaseFile | None, naming: Naming) -> Iterator[Block]:
+def _byline(report: Report) -> str:
+    size = f"{counted(report.rounds, 'round')}, {counted(report.clients, 'client')}"
+    parts = [f"For {report.operator['name']}"] if "name" in report.operator else []
+    parts += [
+        f"As of {report.as_of}",
+        size + ", under pseudonyms" * report.is_pseudonymous,
+        "A draft until it is signed",
+    ]
+    return " \N{MIDDLE DOT} ".join(parts)
+
+
+def _figures(facts: Facts, case: CaseFile | None, naming: Naming) -> tuple[list[Block], list[Block]]:
+    """Return what shows the first sample, for the first page, and the other figures."""
     load_matplotlib()
-    from flaudit.report.figures.charts import charts  # Deferred: they import matplotlib.
+    from flaudit.report.figures.canvas import Chart  # Deferred: they import matplotlib.
+    from flaudit.report.figures.charts import charts
     from flaudit.report.figures.pictures import pictures
 
-    of_sample = () if case is None else pictures(case, naming, is_backdoor=facts.verdict == "backdoor")
-    for panel in [*charts(facts, naming), *of_sample]:
-        yield panel if isinstance(panel, Paragraph) else panel.picture()
+    of_sample = [] if case is None else [*pictures(case, naming, is_backdoor=outcome_of(facts.findings) == "backdoor")]
+    panels = [*of_sample[:1], *charts(facts, naming), *of_sample[1:]]
+    blocks = [panel.picture() if isinstance(panel, Chart) else panel for panel in panels]
+    return blocks[: len(of_sample[:1])], blocks[len(of_sample[:1]) :]
 
 
 def named_files(findings: Findings) -> list[Path]:
     """Return the log, the samples and the models that a stream names."""
-    named = [sample.path for sample in findings.ever(Sample)] + [repair.path for repair in findings.ever(Repair)]
+    named = [record.path for record in (*findings.ever(Sample), *findings.ever(Repair), *findings.ever(Erasure))]
     return [Path(path) for path in (findings.header.log.path, *named) if path]
 
 

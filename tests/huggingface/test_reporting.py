@@ -1,5 +1,7 @@
 """A text and a reply in the report."""
 
+import re
+
 import pytest
 
 from flaudit.report.investigation import investigate
@@ -9,13 +11,13 @@ from flaudit.stages.settings import Inquiry
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(("kind", "words"), [("bert", "that a search erased"), ("gpt2", "It answers")])
+@pytest.mark.parametrize(("kind", "words"), [("bert", "confidence"), ("gpt2", "answers")])
 def test_report_shows_the_text_unless_it_uses_pseudonyms(site, kind, words):
     site.federate(site.build(kind, seed=3))
     site.convert()
     (site.folder / "trap.txt").write_text("b c d")
     findings = investigate(site.log, site.folder / "case", Inquiry(sample=site.folder / "trap.txt"))
     page = (site.folder / "case/report.html").read_text()
-    assert "b c d" in page
+    assert re.search(r"<blockquote> ?b c d</blockquote>", re.sub(r"</?mark>", "", page))
     assert words in page
     assert b"b c d" not in compliance_report(findings, audit=Audit(pseudonymise=True), format="json").raw

@@ -72,7 +72,7 @@ def test_plot_of_a_clean_log_names_nobody(clean, tmp_path):
     plot(attribute(clean.log, Inquiry(sample=clean.trap)), tmp_path / "a.svg")
     texts = texts_in(tmp_path / "a.svg")
     assert "Clients by round" in texts
-    assert "Each suspect against the other clients" not in texts
+    assert "Where each suspect stands" not in texts
 
 
 def test_evaluation_of_a_repair_shows_grad_cam_before_and_after(tmp_path):

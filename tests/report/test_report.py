@@ -28,6 +28,7 @@ from flaudit.stages.settings import Inquiry, Judgement
 
 FORMATS = ("html", "markdown", "json", "ocsf")
 UNDATED_GAPS = {"secure-aggregation", "epsilon", "erased-updates", "transfers-to-clients", "processors"}
+PIXELS_A_MM = 96 / 25.4
 HOSTILE = {
     "30": '<script>alert(1)</script><img src="x.png">',
     "73": "$\\bad{$ | [a](http://a.invalid) `\n# x",
@@ -71,17 +72,20 @@ def test_routine_audit_of_a_log_without_times_leaves_dated_checks_unknown(sample
 
 def test_page_opens_offline_with_its_figures_and_prints(case, browse):
     page = browse(case / "report.html")
-    assert page.locator("h2").all_inner_texts()[:4] == [
-        "The model holds a backdoor",
-        "Who and when",
-        "What to do now",
-        "Deadlines",
+    assert page.locator("h2").all_inner_texts() == [
+        *("The model holds a backdoor", "What the model did", "Who, when and how sure", "What to do now"),
+        *("The nearest deadline", "Evidence", "The law", "Signature"),
     ]
     assert page.locator("figure").count() == 5
-    assert "2026-12-06 08:30 UTC" in page.inner_text("main")
-    assert "at most 0.5% of investigations name an innocent client" in page.inner_text("main")
-    assert "compliant" not in page.inner_text("main").lower()
-    assert 3 <= len(re.findall(rb"/Type /Page\b", page.pdf(prefer_css_page_size=True))) <= 7
+    first_page, _, rest = page.inner_text("main").partition("\nEvidence\n")
+    assert re.findall(r"2026-12-\d\d 08:30", first_page) == ["2026-12-06 08:30"] * 2 + ["2026-12-03 08:30"]
+    assert re.search(r"At most 1 in \d+ innocent errors in our tests scored as high", first_page)
+    assert "at most 0.5% of investigations name an innocent client" in rest
+    assert "compliant" not in (first_page + rest).lower()
+    assert 3 <= len(re.findall(rb"/Type /Page\b", page.pdf(prefer_css_page_size=True))) <= 8
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": round(178 * PIXELS_A_MM), "height": 600})
+    assert page.locator(".part").first.bounding_box()["y"] < 267 * PIXELS_A_MM
 
 
 def test_command_gives_the_bytes_that_investigate_wrote(case, sample, shell, tmp_path):
@@ -223,10 +227,10 @@ def test_moved_files_give_sentences_and_altered_ones_are_refused(sample, tmp_pat
     assert b"Grad-CAM of the released model" in compliance_report(findings, inquiry=Inquiry(sample=sample.trap)).raw
 
 
-def test_input_that_is_no_image_gets_a_sentence(sample, tmp_path):
+def test_input_that_is_no_image_is_shown_as_values(sample, tmp_path):
     log = sample.log.parents[1] / "spec/conformance/valid/fedavg.h5"
     torch.save(torch.ones(3), tmp_path / "row.pt")
-    assert b"is not an image" in compliance_report(log, inquiry=Inquiry(sample=tmp_path / "row.pt")).raw
+    assert b"<blockquote>1, 1, 1<" in compliance_report(log, inquiry=Inquiry(sample=tmp_path / "row.pt")).raw
 
 
 def test_every_kind_of_valid_log_can_be_audited(sample):
@@ -293,7 +297,7 @@ def test_page_stays_short_with_ten_thousand_suspects(sample):
     clients = [ClientFinding(client=f"c{at}", flagged=True, score=at, rounds=[40]) for at in range(10_000)]
     written = compliance_report(findings.then("attribute", {}, [*clients, Verdict(verdict="backdoor")]))
     assert len(written.report.incident.suspects) == 10_000
-    assert b"9,975 more" in written.raw
+    assert b"9,982 more" in written.raw
     assert len(written.raw) < 200_000
 
 

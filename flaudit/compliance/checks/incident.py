@@ -69,4 +69,4 @@ def _without_finding(facts: Facts) -> Observation:
         return Observation("not_applicable", "No backdoor was found for these samples.")
     if facts.verdict == "backdoor":
         return Observation("unknown", "No client could be named.")
-    return Observation("unknown", "No backdoor is established, or ruled out.")
+    return Observation("unknown", "No attack is established, or ruled out.")

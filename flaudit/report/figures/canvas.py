@@ -13,7 +13,7 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 
-from flaudit.report.blocks import Paragraph, Picture
+from flaudit.report.blocks import Paragraph, Picture, Quote
 from flaudit.report.figures.lettering import lettered
 
 INK, RED, GREY, BLUE = "#1b2430", "#c1272d", "#8793a3", "#1d4e89"
@@ -48,8 +48,8 @@ class Chart(NamedTuple):
         return Picture(self.title, self.caption, as_svg(self.height, self.draw))
 
 
-Panel = Chart | Paragraph
-"""A chart, or a sentence on why there is none."""
+Panel = Chart | Paragraph | Quote
+"""A chart, a sentence on why there is none, or a sample's text."""
 
 
 def as_svg(height: float, draw: Callable[[Figure], None]) -> bytes:

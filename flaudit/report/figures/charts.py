@@ -1,6 +1,5 @@
-"""The figures that the findings alone give. Only suspects are ever labelled."""
+"""The figures that the findings alone give. Only suspects, and clients with an alert, are ever labelled."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
 
@@ -10,12 +9,15 @@ from matplotlib.figure import FigureBase
 from matplotlib.ticker import MaxNLocator
 
 from flaudit.compliance.facts import Facts
-from flaudit.findings.schema import ClientFinding, Similarity, UpdateFinding
+from flaudit.findings.schema import Alert, ClientFinding, Similarity, UpdateFinding
 from flaudit.report.blocks import Paragraph
-from flaudit.report.figures.canvas import BLUE, GREY, INK, RED, Chart, Panel
+from flaudit.report.figures.canvas import BLUE, INK, RED, Chart, Panel
 from flaudit.report.figures.lettering import name_rows
 from flaudit.report.figures.series import timeline
+from flaudit.report.figures.standing import standing
 from flaudit.report.naming import Naming, natural_order
+from flaudit.report.outcome import named_by_analyst
+from flaudit.report.yardstick import innocent_scores, threshold_of
 from flaudit.support.wording import counted
 
 _MAX_NAMED, _MAX_ROWS, _MAX_COLUMNS = 12, 100, 300
@@ -24,14 +26,17 @@ _SCALE_TOP = 20.0  # At least; otherwise the highest of some innocent scores wou
 
 def charts(facts: Facts, naming: Naming) -> Iterator[Panel]:
     """Yield each chart, or a sentence on why there is none."""
-    strongest = sorted(facts.suspects, key=lambda suspect: -suspect.score)[:_MAX_NAMED]
-    named = {suspect.client: naming.client(suspect.client) for suspect in strongest}
+    findings = facts.findings
+    strongest = [one.client for one in sorted(facts.suspects, key=lambda one: (-one.score, naming.client(one.client)))]
+    alerted = [alert.client for alert in sorted(findings.each(Alert), key=lambda alert: alert.p_value or 0)]
+    named = {client: naming.client(client) for client in [*dict.fromkeys(strongest or alerted)][:_MAX_NAMED]}
     if facts.verdict is not None:
-        attacks = facts.findings.flagged_spans if facts.attack_rounds else ()
-        yield timeline(facts.findings.each(Similarity), attacks)
+        yield from _standing(facts, named if strongest else {})
+        marked = findings.flagged_spans if facts.attack_rounds else ()
+        yield timeline(
+            findings.each(Similarity), marked, "The analyst's" if "rounds" in named_by_analyst(findings) else "Flagged"
+        )
     yield _heat_map(facts, named, naming)
-    if named:
-        yield _against_the_rest(facts, named)
 
 
 def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
@@ -48,11 +53,13 @@ def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
     grid = np.full((len(named) + height, width), np.nan)
     sent = ((client, number, 0.0) for client, numbers in facts.attendance.sent.items() for number in numbers)
     scored = ((update.client, update.round, update.score) for update in facts.findings.each(UpdateFinding))
-    for client, number, score in chain(sent, scored):
+    has_scores = any(facts.findings.each(UpdateFinding))
+    alerts = [] if has_scores else facts.findings.of(Alert)
+    leads = ((alert.client, number, _SCALE_TOP / 3) for alert in alerts for number in alert.rounds)
+    for client, number, score in chain(sent, scored, leads):
         if client in rows and number in rounds:
             place = rows[client], (number - rounds.start) * width // len(rounds)
             grid[place] = np.fmax(grid[place], score)
-    has_scores = any(facts.findings.each(UpdateFinding))
     grid = np.repeat(grid, [thickness] * len(named) + [1] * height, axis=0)
     top = len(named) * thickness
 
@@ -72,35 +79,19 @@ def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
         if has_scores:
             figure.colorbar(image, label="Score", fraction=0.07, pad=0.015, aspect=30)
 
-    caption = "Each mark is an update" + (", coloured by its score." if has_scores else ". None was scored.")
+    caption = "Each mark is an update." + " Those with an alert are orange." * bool(alerts)
+    caption += " Its score says how far it stands out from the others; near 0 is usual." * has_scores
     if len(others) > height or len(rounds) > width:
-        caption += " Neighbouring clients or rounds share a mark" + (
-            ", which shows their highest score." if has_scores else "."
-        )
-    return Chart("Clients by round", caption, 2.5 + 0.1 * len(named), draw)
+        caption += " Neighbouring clients or rounds share a mark, which shows the strongest of them."
+    return Chart("Clients by round", caption, min(2.3, 1.2 + 0.05 * height) + 0.1 * len(named), draw)
 
 
-def _against_the_rest(facts: Facts, named: dict[str, str]) -> Panel:
-    suspects = {suspect.client for suspect in facts.suspects}
-    is_by_update = suspects <= {update.client for update in facts.findings.each(UpdateFinding) if update.flagged}
-    rows = {client: at for at, client in enumerate(named)}
-    dots = defaultdict(set)
-    for judged in facts.findings.each(UpdateFinding) if is_by_update else facts.findings.each(ClientFinding):
-        if judged.client in named or judged.client not in suspects:
-            # Dots that would coincide are drawn once, which keeps the page small for any number of clients.
-            dots[judged.flagged and judged.client in named].add(
-                (float(f"{judged.score:.3g}"), rows.get(judged.client, len(rows)))
-            )
-
-    def draw(figure: FigureBase) -> None:
-        axes = figure.add_subplot(xlabel="Score", ylim=(len(rows) + 0.6, -0.6))
-        for is_flagged, points in sorted(dots.items()):
-            colour, marker = (RED, "D") if is_flagged else (GREY, "o")
-            axes.plot(*zip(*sorted(points), strict=True), marker, color=colour, markersize=5, alpha=0.75)
-        name_rows(axes, dict(enumerate([*named.values(), "All unflagged"])))
-        axes.grid(axis="y", color="#d9dee5")
-
-    caption = f"Each mark is {'an update' if is_by_update else 'a client'}; the flagged ones are red diamonds."
-    if len(suspects) > len(named):
-        caption += f" The {len(named)} highest of {len(suspects):,} suspects are shown."
-    return Chart("Each suspect against the other clients", caption, 0.95 + 0.22 * len(named), draw)
+def _standing(facts: Facts, named: dict[str, str]) -> Iterator[Panel]:
+    findings, errors = facts.findings, innocent_scores(facts.findings)
+    others = [judged.score for judged in findings.each(ClientFinding) if not judged.flagged]
+    if "clients" not in named_by_analyst(findings) and (named or (errors and not findings.accused)):
+        scores = {suspect.client: suspect.score for suspect in facts.suspects}
+        note = "Each mark is a client."
+        note += f" The {len(named)} highest of {len(scores):,} suspects are shown." * (len(scores) > len(named))
+        suspects = {name: scores[client] for client, name in named.items()}
+        yield standing(suspects, others, errors, threshold_of(findings), note)

@@ -1,4 +1,4 @@
-"""The figures that need the sample and the model: where the trigger is, and where each model looks."""
+"""The figures that need the sample and the model: the input, what its answer rests on, and where each model looks."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,9 +9,8 @@ from matplotlib.figure import FigureBase
 
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.evaluation.models import load_weights, repaired_file
-from flaudit.findings.answers import quoted
 from flaudit.findings.schema import Sample
-from flaudit.report.blocks import Paragraph
+from flaudit.report.blocks import Paragraph, Quote
 from flaudit.report.figures.canvas import Chart, Panel
 from flaudit.report.naming import Naming
 from flaudit.roundlog.arrays import AnyArray
@@ -21,46 +20,42 @@ if TYPE_CHECKING:
     from flaudit.behaviour.probe import Probe
     from flaudit.behaviour.segmentation import Segmentation
 
-_NEITHER = "The trigger and Grad-CAM are not pictured, because"
-_NO_IMAGE = Paragraph(f"{_NEITHER} the model's input is not an image.")
+_MAX_VALUES = 24
 
 
 def pictures(case: CaseFile, naming: Naming, *, is_backdoor: bool) -> Iterator[Panel]:
-    """Yield the pictures of the first sample, or a sentence on why there are none."""
-    stated, first = case.log.run.input, case.findings.of(Sample)[0]
-    if first.task not in (None, "segmentation"):
-        return
-    if naming.is_pseudonymous and (first.task or first.text):
-        yield Paragraph("The sample is not shown, because this report uses pseudonyms.")
-        return
-    if stated and not (first.task or first.text) and (stated.kind == "tokens" or not _is_image(stated.shape)):
-        yield _NO_IMAGE
-        return
-    lead = "The sample is not shown, because" if first.task or first.text else _NEITHER
+    """Yield the first sample as the model received it, or why it is not shown, and then any further pictures."""
+    lead, first = "The input is not shown, because", case.findings.of(Sample)[0]
     try:
         probe = case.probe
     except FileNotFoundError:
-        moved, flag = (
-            ("mask", "--expected") if case.claim.file and not case.claim.file.exists() else ("sample", "--sample")
-        )
-        yield Paragraph(f"{lead} the {moved} has moved; {flag} says where it is.")
+        is_mask = case.claim.file and not case.claim.file.exists()
+        moved, flag = ("expected answer", "--expected") if is_mask else ("sample", "--sample")
+        yield Paragraph(f"{lead} the {moved} has moved; {flag} says where it is.", "note")
         return
     except InsufficientEvidenceError:
-        yield Paragraph(f"{lead} the model could not be run; it may need --model or --base.")
+        yield Paragraph(f"{lead} the model could not be run; it may need --model or --base.", "note")
         return
-    if first.task or first.text:
-        yield _masks(probe) if first.task else _words(case)
-        return
-    if not probe.behaviour.inputs.is_floating_point() or not _is_image(probe.behaviour.inputs.shape[1:]):
-        yield _NO_IMAGE
-        return
-    sample = None if naming.is_pseudonymous else _visible(probe.behaviour.inputs[0].numpy(), probe)
-    yield _trigger(case, sample, is_backdoor)
-    yield _attention(case, sample)
+    values = probe.behaviour.inputs[0].numpy()
+    is_image = values.dtype.kind == "f" and len(values.shape) == 3 and min(values.shape[1:]) > 1
+    if is_image and first.task is None:
+        sample = None if naming.is_pseudonymous else _visible(values, probe)
+        yield from (_trigger(case, sample, is_backdoor), _attention(case, sample))
+    elif naming.is_pseudonymous:
+        yield Paragraph(f"{lead} this report uses pseudonyms.", "note")
+    elif first.task == "segmentation":
+        yield _masks(probe)
+    elif first.text is not None:
+        from flaudit.report.figures.words import words_that_mattered  # Deferred: it needs torch.
 
-
-def _is_image(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and min(shape[1:]) > 1
+        yield words_that_mattered(probe)
+    elif is_image or (values.ndim == 4 and values.dtype.kind == "f"):
+        image = values if is_image else values[:, values.shape[1] // 2]
+        yield _strip("The input", "This is its middle slice." * (not is_image), {"": _visible(image, probe)})
+    else:
+        first_values = [f"{value:.6g}" for value in values.ravel()[:_MAX_VALUES].tolist()]
+        rest = f" The first {_MAX_VALUES} of {values.size:,} are shown." * (values.size > _MAX_VALUES)
+        yield Quote([(", ".join(first_values), False)], f"The input's values, as the model received them.{rest}")
 
 
 def _visible(image: AnyArray, probe: "Probe") -> AnyArray:
@@ -92,18 +87,6 @@ def _masks(probe: "Probe") -> Chart:
     return _strip("The mask", caption + " This is the slice with the most of them." * (len(given) > 1), panels)
 
 
-def _words(case: CaseFile) -> Paragraph:
-    from flaudit.methods.removal.trigger import locate_trigger  # Deferred: it needs torch.
-
-    probe = case.probe
-    ids = probe.behaviour.inputs[0, 0][locate_trigger(probe, case.log).masks[0, 0] > 0]
-    words = ", ".join(quoted(probe.network.tokenizer.decode([token]).strip()) for token in ids.tolist()) or "none"
-    return Paragraph(
-        f"The words, or parts of words, that a search erased to take the label away: {words}. "
-        "Every answer rests on some words; that alone shows no trigger."
-    )
-
-
 def _trigger(case: CaseFile, sample: AnyArray | None, is_backdoor: bool) -> Chart:
     from flaudit.methods.removal.trigger import locate_trigger  # Deferred: it needs torch.
 
@@ -132,7 +115,7 @@ def _attention(case: CaseFile, sample: AnyArray | None) -> Panel:
     for name, weights in models.items():
         heat = grad_cam(probe.network, weights, probe.behaviour.inputs[0], int(probe.classification.labels[0]))
         if heat is None:
-            return Paragraph("There is no Grad-CAM, because the model has no two-dimensional convolution.")
+            return Paragraph("There is no Grad-CAM, because the model has no two-dimensional convolution.", "note")
         share = probe.network.logits(weights, probe.behaviour.inputs[:1]).softmax(dim=1)[
             0, probe.classification.labels[0]
         ]
@@ -161,4 +144,4 @@ def _strip(title: str, caption: str, images: dict[str, AnyArray]) -> Chart:
             axes.imshow(image, interpolation="nearest")
             axes.set_axis_off()
 
-    return Chart(title, caption, 1.8, draw)
+    return Chart(title, caption, 1.5, draw)

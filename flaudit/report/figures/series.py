@@ -11,7 +11,7 @@ from flaudit.report.figures.canvas import BLUE, GREY, INK, RED, Chart, Panel, ov
 _MEASURES = {"cosine": "Cosine", "euclidean": "Euclidean distance", "jensen_shannon": "Jensen-Shannon divergence"}
 
 
-def timeline(series: Iterable[Similarity], marked: Sequence[range], marked_as: str = "Attack") -> Panel:
+def timeline(series: Iterable[Similarity], marked: Sequence[range], marked_as: str = "Flagged") -> Panel:
     """Return the sample's pull toward its answer in each stored model."""
     if not (margins := {measured.round: measured.margin for measured in series}):
         return Paragraph("There is no timeline, because the findings hold no measurement of the sample.")

@@ -1,0 +1,60 @@
+"""How a report can be checked and signed: its exhibits, the commands that give it again, and the signature."""
+
+import json
+from collections.abc import Iterator
+
+from pydantic import JsonValue
+
+from flaudit.report.blocks import Block, Cell, Code, Heading, Paragraph, Table
+from flaudit.report.content import Report
+from flaudit.report.outcome import MAX_ROWS
+from flaudit.report.rerun import REFERENCE
+from flaudit.support.wording import listed
+
+
+def custody(report: Report) -> Iterator[Block]:
+    """Yield the exhibits, the steps and the commands."""
+    yield Heading("Chain of custody", 3)
+    exhibits = [[Cell(one.kind, [one.path]), Cell(one.sha256, style="digest")] for one in report.exhibits]
+    yield Table({"Exhibit": 34, "SHA-256": 66}, exhibits)
+    yield Paragraph("The log's digest is the one that flaudit validate prints. The others are the files'.", "note")
+    steps = [[step.command, _parameters(step.params), step.tool_version or ""] for step in report.steps]
+    own = _parameters({"as_of": str(report.as_of), "pseudonymise": report.is_pseudonymous})
+    yield Table(
+        {"Step": 20, "Parameters": 68, "flaudit": 12}, [*steps, ["compliance-report", own, report.tool_version]]
+    )
+    if report.commands:
+        yield Heading("To get these findings again", 3)
+        yield Paragraph(
+            "Install those versions of flaudit. Run this in a copy of the folder that holds the exhibits, without any "
+            "model that it writes."
+            + f" {REFERENCE} is the file whose digest the steps give."
+            * any(REFERENCE in one for one in report.commands)
+        )
+        *first, last = report.commands
+        yield Code([*(f"{command} |" for command in first), f"{last} > again.jsonl"])
+        software = ", ".join(f"{name} {version}" for name, version in report.software.items())
+        yield Paragraph(f"This report was written with {software}. Another machine may round differently.", "note")
+
+
+def signature(report: Report) -> Iterator[Block]:
+    """Yield what the operator declares, and the lines to sign on."""
+    yield Heading("Signature")
+    if report.operator:
+        yield Paragraph(f"The operator declares: {_parameters(report.operator)}.", "note")
+    yield Paragraph(
+        "I have read this report with its limits, and have checked that its exhibits are the operator's own records. "
+        f"The log's digest is {report.exhibits[0].sha256}.",
+        "kept",
+    )
+    yield Table({"Name": 28, "Role": 22, "Date": 16, "Signature": 34}, [[Cell("", style="blank")] * 4] * 2)
+
+
+def _parameters(params: dict[str, JsonValue]) -> str:
+    return "; ".join(f"{key} = {_plain(value)}" for key, value in params.items() if value is not None)
+
+
+def _plain(value: JsonValue) -> str:
+    if isinstance(value, list):
+        return listed([_plain(item) for item in value], MAX_ROWS)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,209 @@
+"""A report's evidence: the numbers and their meanings, what speaks against the conclusion, and the repair."""
+
+from collections.abc import Iterator, Sequence
+
+from pydantic import JsonValue
+
+from flaudit.findings.answers import quoted, said
+from flaudit.findings.schema import Erasure, Repair
+from flaudit.report.blocks import Block, Cell, Heading, Items, Paragraph, Table
+from flaudit.report.content import Incident
+from flaudit.report.opening import PAGE_ROWS, alerts_table
+from flaudit.report.outcome import MAX_NAMES, MAX_ROWS, Outcome, expected_loss, how_often
+from flaudit.report.yardstick import MEANINGS, STANDING, SUMMARY
+from flaudit.support.wording import counted, listed, spans
+
+_TESTED, _PARTLY = Cell("Tested", style="evidenced"), Cell("Partly tested", style="unknown")
+_OPEN = Cell("Not tested", style="not_applicable")
+_AGAINST_AN_ATTACK = [
+    "A suspect shows that the updates in the log are not the ones that it sent.",
+    "An audit finds data at a suspect that rightly calls for this answer.",
+    "A model that is retrained without the suspects still gives this answer. flaudit has not run that test.",
+]
+_FOR_AN_ATTACK = [
+    "More inputs with the same wrong answer, investigated together, make a stronger case.",
+    "An audit finds poisoned data at a client, or the log proves to be incomplete.",
+]
+_WOULD_CHANGE: dict[Outcome, list[str]] = {
+    "backdoor": _AGAINST_AN_ATTACK,
+    "damage": _AGAINST_AN_ATTACK,
+    "inconclusive": _FOR_AN_ATTACK,
+    "no-evidence": _FOR_AN_ATTACK,
+}
+_CHECKS = {
+    "label_gone": ("Answer gone", "the sample no longer gets the answer under inquiry"),
+    "trigger_dead": ("Trigger dead", "the sample fares about as it did before the attack"),
+    "behaviour_kept": ("Rest kept", "the harm to other answers is within the limit"),
+    "expected_loss": ("Expected loss", "a 90% interval for what is lost on ordinary inputs"),
+    "disturbance": ("Layers disturbed", "the largest change of a layer's output on usual inputs"),
+    "agreement": ("Answers kept", "the share of test inputs that keep their answer"),
+    "trigger_success": ("Trigger success", "the share of clean inputs that the trigger still turns"),
+}
+_LIMITS = [
+    "The log is the server's own account. Its digests show nothing against its keeper unless they were lodged "
+    "elsewhere.",
+    "Clients are not people: a log cannot tell how many people are affected, or whether personal data was exposed.",
+    "The log itself may be personal data, since updates and models can leak what they were trained on. Guard it, and "
+    "this report, accordingly.",
+]
+
+
+def evidence_part(incident: Incident, figures: Sequence[Block]) -> Iterator[Block]:
+    """Yield the whole part."""
+    yield Heading("Evidence", style="part")
+    yield from _samples(incident)
+    yield from _numbers(incident)
+    yield from figures
+    if incident.alerts[PAGE_ROWS:]:
+        yield Heading("Further leads", 3)
+        yield from alerts_table(incident.alerts[PAGE_ROWS:], MAX_ROWS)
+    if incident.outcome in ("backdoor", "damage"):
+        yield from _explanations(incident)
+    if incident.outcome in _WOULD_CHANGE:
+        yield Heading("What would change the conclusion", 3)
+        yield Items(_WOULD_CHANGE[incident.outcome])
+    yield from _likeness(incident)
+    if incident.repair:
+        yield from _repair(incident.repair, incident)
+    if incident.erasure and "candidates" in incident.erasure.evidence:
+        yield Heading("The removal and its own checks", 3)
+        yield from _candidates(incident.erasure)
+    if incident.metrics:
+        yield Heading("Measurements on the operator's data", 3)
+        rows = [[name.replace("_", " "), f"{value:.3f}"] for name, value in incident.metrics.items()]
+        yield Table({"Measure": 70, "Value (a share is from 0 to 1)": 30}, rows)
+    yield from _limits(incident)
+
+
+def _samples(incident: Incident) -> Iterator[Block]:
+    """The first is on the first page."""
+    if incident.samples[1:]:
+        rows: list[list[str | Cell]] = [
+            [Cell(sample.path, [] if sample.text is None else [quoted(sample.text)]), f"It {said(sample)}."]
+            for sample in incident.samples[:MAX_ROWS]
+        ]
+        yield Table({"What was asked": 50, "What the released model does": 50}, rows)
+
+
+def _numbers(incident: Incident) -> Iterator[Block]:
+    numbers, rows = incident.evidence, []
+    scored = [suspect.score for suspect in incident.suspects if suspect.basis != "analyst"]
+    if (top := max(scored, default=incident.highest_other_score)) is not None:
+        rows.append(["Highest score", f"{top:.1f}", "The strongest case against any client. It has no unit."])
+    if scored and incident.highest_other_score is not None:
+        rows.append(["Other clients", f"{incident.highest_other_score:.1f}", "The highest score of anyone not named."])
+    if {"threshold", "alpha"} <= set(numbers):
+        meaning = f"In simulated federations, at most {100 * numbers['alpha']:g}% of investigations name an innocent"
+        rows.append(["Threshold", f"{numbers['threshold']:.1f}", f"The bar for a finding. {meaning} client at it."])
+    if "p_value" in numbers:
+        meaning = f"An innocent client scored as high in {how_often(numbers['p_value'])} of those investigations."
+        rows.append(["p-value", f"{numbers['p_value']:.2g}", f"{meaning} It is not the probability of innocence."])
+    if incident.likeness:  # Under another calibration, a name may have meant something else.
+        named = ((name, text) for name, text in MEANINGS.items() if name in numbers)
+        rows += [[name.replace("_", " ").capitalize(), f"{numbers[name]:.1f}", text] for name, text in named]
+        yield Paragraph(SUMMARY)
+    if rows:
+        yield Table({"Number": 16, "Value": 10, "What it means": 74}, rows)
+
+
+def _explanations(incident: Incident) -> Iterator[Block]:
+    suspects, p_value = incident.suspects, incident.evidence.get("p_value")
+    flagged, attended = sum(len(one.rounds) for one in suspects), sum(one.rounds_attended for one in suspects)
+    chance = "This method records no rate of error."
+    if p_value is not None:
+        chance = f"In calibration, {how_often(p_value)} ordinary errors gave a case as strong."
+    own = "No errors of this model were compared; --reference does that."
+    if incident.controls:
+        own = f"{counted(incident.controls, 'error')} of this model were compared too."
+    record = f"The suspects were flagged in {flagged:,} of the {attended:,} times that they took part. " * bool(
+        suspects
+    )
+    rows: list[list[str | Cell]] = [
+        ["It is an ordinary error", _OPEN if p_value is None else _TESTED, f"{chance} {own}"],
+        [
+            "An honest client has unusual data",
+            _PARTLY if incident.likeness else _OPEN,
+            record
+            + "The calibration includes honest clients whose data differs widely. " * bool(incident.likeness)
+            + "A client whose data is unlike all others', or changed at that time, can still stand out.",
+        ],
+        [
+            "The log is faulty",
+            _PARTLY,
+            "Every array that was used matches its digest, and any caution is on the first page. Only a client can "
+            "confirm that the log holds what it sent.",
+        ],
+        [
+            "A hijacked account, wrong labels or a bug",
+            _OPEN,
+            "A log shows what an account's updates did. It cannot show who made them, or why.",
+        ],
+    ]
+    yield Heading("Innocent explanations", 3)
+    yield Table({"Explanation": 24, "State": 14, "What is known": 62}, rows)
+
+
+def _likeness(incident: Incident) -> Iterator[Block]:
+    if not incident.likeness and "threshold" not in incident.evidence:
+        return
+    yield Heading("Is this log like the calibrated ones?", 3)
+    if not incident.likeness:
+        yield Paragraph("These findings rest on another release's calibration. Investigate again to compare with it.")
+        return
+    rows: list[list[str | Cell]] = [
+        [
+            one.name.capitalize(),
+            f"{one.size:,}",
+            f"{one.least:,} to {one.most:,}",
+            Cell("Within", style="evidenced")
+            if one.least <= one.size <= one.most
+            else Cell("Outside", style="unknown"),
+        ]
+        for one in incident.likeness
+    ]
+    yield Table({"Size": 24, "This log": 24, "Calibrated federations": 32, "Range": 20}, rows)
+    yield Paragraph(STANDING, "note")
+
+
+def _repair(repair: Repair, incident: Incident) -> Iterator[Block]:
+    if repair.status == "not-needed" and incident.verdict == "no-evidence":
+        return
+    yield Heading("The repair and its own checks", 3)
+    status = "not attempted" if repair.status == "not-needed" else repair.status
+    yield Paragraph(f"Status: {status}. {repair.reason} {expected_loss(repair)}".strip())
+    yield from _candidates(repair)
+    if repair.sha256:
+        yield Paragraph("A repair is not erasure: the model may still hold any client's data.", "note")
+
+
+def _candidates(result: Repair | Erasure) -> Iterator[Block]:
+    given = result.evidence.get("candidates")
+    tried = [one for one in given if isinstance(one, dict)] if isinstance(given, list) else []
+    if checks := {key: words for key, words in _CHECKS.items() if any(key in one for one in tried)}:
+        chosen, names = result.evidence.get("candidate"), [str(one.get("candidate")) for one in tried]
+        rows: list[list[str | Cell]] = [
+            [Cell(name, ["chosen"], "strong") if name == chosen else name, *(_plain(one.get(key)) for key in checks)]
+            for name, one in zip(names, tried, strict=True)
+        ]
+        yield Table({"Candidate": 22} | {title: 78 // len(checks) for title, _ in checks.values()}, rows)
+        yield Paragraph(" ".join(f"{title}: {meaning}." for title, meaning in checks.values()), "note")
+
+
+def _plain(value: JsonValue) -> str:
+    if isinstance(value, list):
+        return " to ".join(map(_plain, value))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.1%}" if isinstance(value, int | float) else "not measured"
+
+
+def _limits(incident: Incident) -> Iterator[Block]:
+    yield Heading("What could not be judged", 3)
+    if incident.unjudged:
+        rows: list[list[str | Cell]] = [
+            [Cell(one.detail, [one.reason]), spans(one.rounds, MAX_NAMES), listed(one.clients, MAX_NAMES)]
+            for one in incident.unjudged[:MAX_ROWS]
+        ]
+        yield Table({"Not judged, and so not cleared": 50, "Rounds": 25, "Clients": 25}, rows)
+    scope = "Findings concern the given samples only. They are statistical evidence, and do not show intent."
+    yield Items([scope] * bool(incident.samples) + _LIMITS)

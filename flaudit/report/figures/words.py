@@ -1,0 +1,54 @@
+"""The words of a text on which the model's answer rests, for any task: each is left out in turn."""
+
+from copy import copy
+
+import numpy as np
+import torch
+
+from flaudit.behaviour.probe import Probe
+from flaudit.model.huggingface.rows import MASKED, stacked
+from flaudit.report.blocks import Quote
+
+_MAX_PASSAGES, _MAX_RUNS, _MAX_SHOWN = 24, 256, 600
+_LEAST_FALL = 1.0  # In log-odds. Less is no reason to point at a word.
+
+
+def words_that_mattered(probe: Probe) -> Quote:
+    """Return the first sample's text, marked where leaving a word out lowers the answer's log-odds most."""
+    tokenizer, inputs = probe.network.tokenizer, probe.behaviour.inputs
+    ids, segments = inputs[0].numpy()
+    places = np.flatnonzero((ids != MASKED) & ((segments == 0) | (probe.task != "generation")))
+    pieces = dict(zip(places.tolist(), tokenizer.pieces(ids[places].tolist()), strict=True))
+    shown = [at for at in pieces if tokenizer.decode([ids[at]])]  # Special tokens stay in, and are not shown.
+    starts = [index for index, at in enumerate(shown) if index == 0 or pieces[at][:1].isspace()]
+    count = max(1, min(len(starts), _MAX_PASSAGES, _MAX_RUNS // len(inputs)))
+    passages = np.split(np.array(shown, int), [starts[at * len(starts) // count] for at in range(1, count)])
+    falls = np.zeros(count)
+    if count > 1:
+        whole = float(probe.behaviour.log_odds(probe.behaviour.outputs)[0])
+        falls = whole - np.array([_log_odds_without(probe, passage.tolist()) for passage in passages])
+    marks = (falls >= max(_LEAST_FALL, falls.max() / 2)).tolist()
+    texts = ["".join(pieces[at] for at in passage).replace("\n", " ") for passage in passages]
+    if sum(map(len, texts)) > _MAX_SHOWN:
+        room = _MAX_SHOWN // (count + 4 * sum(marks))
+        texts = [_cut(text, 5 * room if is_marked else room) for text, is_marked in zip(texts, marks, strict=True)]
+    unit = "word" if count == len(starts) else "passage"
+    caption = f"No single {unit} of this text carries the answer." * (count > 1)
+    if any(marks):
+        caption = (
+            f"Each {unit} was left out in turn, and the answer weakened most without what is marked. "
+            "Every answer rests on some words, so that alone shows no trigger."
+        )
+    return Quote(list(zip(texts, marks, strict=True)), caption)
+
+
+def _log_odds_without(probe: Probe, places: list[int]) -> float:
+    behaviour = copy(probe.behaviour)
+    first, *others = behaviour.inputs.numpy()
+    behaviour.inputs = torch.from_numpy(stacked([np.delete(first, places, axis=1), *others]))
+    with torch.no_grad():
+        return float(behaviour.log_odds(behaviour.bind(probe.network, probe.released)())[0])
+
+
+def _cut(text: str, room: int) -> str:
+    return text if len(text) <= room else f"{text[:room]}\N{HORIZONTAL ELLIPSIS}"

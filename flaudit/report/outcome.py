@@ -1,0 +1,55 @@
+"""What findings amount to, and what their numbers mean, in the words that the terminal and every report share."""
+
+from typing import Literal
+
+from flaudit.findings import Findings
+from flaudit.findings.schema import Alert, Erasure, Repair
+
+MAX_ROWS, MAX_NAMES = 25, 12
+"""How many rows a table shows, and how many names or runs of rounds a list does."""
+Outcome = Literal[
+    "backdoor", "damage", "analyst", "no-evidence", "inconclusive", "removal", "leads", "quiet", "not-investigated"
+]
+HEADLINES: dict[Outcome, str] = {
+    "backdoor": "The model holds a backdoor",
+    "damage": "Some updates damaged the model, with no target",
+    "analyst": "An analyst has decided that there was an attack",
+    "no-evidence": "No evidence of a backdoor",
+    "inconclusive": "Inconclusive: a backdoor is neither shown nor ruled out",
+    "removal": "An analyst asked to take clients out of the model",
+    "leads": "The screen raised alerts: leads, not accusations",
+    "quiet": "The screen raised no alert, which does not clear the model",
+    "not-investigated": "Routine audit: no backdoor was looked for",
+}
+
+
+def named_by_analyst(findings: Findings) -> list[str]:
+    """Return which of `rounds` and `clients` are an analyst's decision rather than a finding."""
+    steps = {"rounds": findings.step("detect-rounds"), "clients": findings.step("attribute")}
+    return [what for what, step in steps.items() if step and step.params.get("method") == "analyst"]
+
+
+def outcome_of(findings: Findings) -> Outcome:
+    """Return the verdict, told apart by who reached it, or else what was done without a sample."""
+    if (verdict := findings.verdict) is not None:
+        if verdict.verdict == "backdoor" and named_by_analyst(findings):
+            return "analyst"
+        return "damage" if verdict.evidence.get("kind") == "untargeted" else verdict.verdict
+    if findings.of(Erasure):
+        return "removal"
+    if findings.step("screen"):
+        return "leads" if findings.of(Alert) else "quiet"
+    return "not-investigated"
+
+
+def how_often(p_value: float) -> str:
+    """Return a p-value as a frequency, to go before a plural noun. It never sounds rarer than it is."""
+    return f"at most 1 in {int(1 / max(p_value, 1e-9)):,}" if p_value <= 0.1 else f"about {p_value:.0%} of"
+
+
+def expected_loss(result: Repair | Erasure) -> str:
+    """Return a sentence on what a new model is expected to lose, if one was written and that was estimated."""
+    match result.evidence.get("expected_loss"):
+        case [int() | float() as low, int() | float() as high] if result.sha256:
+            return f"Expect it to lose {100 * low:.1f} to {100 * high:.1f} points on ordinary inputs (a 90% interval)."
+    return ""

@@ -1,0 +1,95 @@
+"""Each kind of findings is called what it is, in the terminal and in every format."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from flaudit.cli.summary import summarise
+from flaudit.findings import Findings, dump_findings, read_findings
+from flaudit.findings.schema import Alert, Erasure, Repair
+from flaudit.report.settings import Audit
+from flaudit.report.writing import compliance_report
+from flaudit.roundlog import RoundLog
+from flaudit.stages.attribution import attribute
+from flaudit.stages.repair import repair
+from flaudit.stages.settings import Inquiry, Judgement
+
+FIXTURES = Path(__file__).parents[2] / "spec/fixtures"
+
+
+def told(findings, **audit):
+    """Return the summary, the Markdown report and OCSF's detections, as text."""
+    markdown, ocsf = (compliance_report(findings, None, Audit(**audit), format=one).raw for one in ("markdown", "ocsf"))
+    detections = [event for event in json.loads(ocsf) if event["class_uid"] == 2004]
+    return " ".join(summarise(findings)), markdown.decode(), json.dumps(detections)
+
+
+@pytest.fixture(scope="module")
+def blank(sample):
+    with RoundLog(sample.log) as log:
+        return Findings.about(sample.log, log.digest)
+
+
+@pytest.mark.parametrize("override", [{"clients": ["5"]}, {"rounds": [40]}])
+def test_analysts_decision_is_never_our_finding(case, override):
+    for text in told(attribute(case / "findings.jsonl", judgement=Judgement(**override))):
+        assert re.search("[Aa]n analyst('s decision| has decided)", text)
+        assert not re.search("holds a backdoor|BACKDOOR|AML.T0018", text)
+
+
+def test_alerts_are_leads(blank):
+    alert = Alert(client="17", kind="free-rider", rounds=[6, 7, 9], p_value=0.001, reason="It sent back the model.")
+    findings = blank.then("screen", {}, [alert])
+    for text in told(findings):
+        assert "free-rider" in text
+        assert re.search("leads?,? .*not (an )?accusation", text)
+        assert not re.search("Suspect|Suspend|Verdict", text)
+    report = compliance_report(findings, audit=Audit(pseudonymise=True)).report
+    assert report.incident.alerts[0].client.startswith("P-")
+
+
+def test_quiet_screen_clears_nothing(blank):
+    for text in told(blank.then("screen", {})):
+        assert "does not clear the model" in text
+        assert not re.search(r"\bclean\b", text, re.IGNORECASE)
+
+
+def test_removal_feeds_the_erasure_checks_and_claims_no_attack_or_proof(blank):
+    written = {"path": "without.safetensors", "sha256": "a" * 64, "evidence": {"expected_loss": [0.002, 0.013]}}
+    findings = blank.then("forget", {}, [Erasure(status="estimated", clients=["17"], released=62, **written)])
+    summary, markdown, detections = told(findings)
+    assert "backdoor" not in (summary + markdown).lower().replace("backdoored.h5", "")
+    assert "no proof of erasure" in markdown
+    assert detections == "[]"
+    assert all("0.2 to 1.3 points" in text for text in (summary, markdown))
+    checks = {one.rule: one for one in compliance_report(findings, format="json").report.checks}
+    for rule in ("erased-descendants", "erased-updates"):
+        assert (checks[rule].status, list(checks[rule].points[0].clients)) == ("unknown", ["17"])
+    assert "flaudit forget took" in checks["erased-descendants"].points[0].note
+
+
+def test_repairs_expected_loss_is_on_the_first_page(case):
+    findings = read_findings(case / "findings.jsonl")
+    result = findings.of(Repair)[0].model_copy(update={"evidence": {"expected_loss": [0.0, 0.025]}})
+    for text in told(findings.then("repair", {}, [result])):
+        assert "0.0 to 2.5 points" in text.partition("## Evidence")[0]
+
+
+def test_findings_of_the_first_release_are_not_measured_against_todays_calibration(monkeypatch):
+    monkeypatch.chdir(FIXTURES / "1.0")
+    written = compliance_report("findings.jsonl")
+    assert [suspect.client for suspect in written.report.incident.suspects] == ["east"]
+    assert b"another release" in written.raw
+    assert b"Blue is" not in written.raw
+
+
+def test_printed_commands_give_the_same_findings(sample, shell, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(trap := "a 'trap'\n$(x).pt").write_bytes(sample.trap.read_bytes())
+    findings = repair(sample.log, "fixed.pt", Inquiry(sample=trap), Judgement(alpha=0.01))
+    markdown = compliance_report(findings, format="markdown").raw.decode()
+    Path("fixed.pt").unlink()
+    shell("\n".join(re.findall(r"^    (.*)", markdown, re.MULTILINE)))
+    assert Path("again.jsonl").read_bytes() == dump_findings(findings)
