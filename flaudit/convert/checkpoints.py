@@ -24,12 +24,14 @@ from flaudit.model.huggingface import pretrained_in
 from flaudit.model.parts import example_of
 from flaudit.roundlog import Layout, State, create_log
 from flaudit.roundlog.arrays import AnyArray
+from flaudit.roundlog.gains import TensorGains
 from flaudit.roundlog.intake import Intake, under_own_names
-from flaudit.roundlog.open_round import OpenRound, Reply, delta_of
+from flaudit.roundlog.open_round import OpenRound, Reply
 from flaudit.roundlog.schema import LOCAL_TENSORS, Tensor
 from flaudit.roundlog.tensor_names import guess_manifest, match_tensors
 from flaudit.roundlog.writer import Preamble
 from flaudit.support.progress import tracked
+from flaudit.support.wording import listed
 
 if TYPE_CHECKING:
     from flaudit.model.huggingface.intake import PretrainedIntake
@@ -40,12 +42,10 @@ class Reading(NamedTuple):
 
     Attributes:
         by_count: Whether the numbers of examples in the clients' files were their weights.
-        by_tensor: Whether each tensor was averaged over only the clients who sent it.
         is_rounded: Whether the files were rounded to 16 bits when saved, so that the server had finer values.
     """
 
     by_count: bool
-    by_tensor: bool = False
     is_rounded: bool = False
 
 
@@ -80,19 +80,14 @@ class CheckpointFolder:
             self.preamble.run.source[LOCAL_TENSORS] = [*self._local]
         self._intake = Intake(self.layout, self.preamble.frozen)
         self._parameters = {tensor.name for tensor in self.layout.tensors if tensor.role == "parameter"}
-        self._has_counts = self._is_coarse = False
-        # What the clients' files turned out to hold, by round and client.
-        self._counts: dict[int, dict[str, float | None]] = {}
-        self._omitted: dict[int, dict[str, frozenset[str]]] = {}
+        self._has_counts = self._is_coarse = False  # What the clients' files turned out to hold.
 
     def readings(self) -> Iterator[Reading]:
         """Yield the likeliest reading, then each other one for which writing it gave grounds."""
         rule, inventory = self.preamble.run.aggregation, self.inventory
         has_step = any({number - 1, number} <= inventory.globals.keys() for number in inventory.clients)
-        can_tell = has_step and rule.can_replay and rule.rule == "mean"
-        yield Reading(by_count=can_tell and inventory.table is None)
-        is_partial = can_tell and any(len({*omitted.values()}) > 1 for omitted in self._omitted.values())
-        choices = product({self._has_counts, False}, {is_partial, False}, {self._is_coarse, False})
+        yield Reading(by_count=has_step and rule.can_replay and rule.rule == "mean" and inventory.table is None)
+        choices = product({self._has_counts, False}, {self._is_coarse, False})
         yield from sorted(set(starmap(Reading, choices)) - {Reading(self._has_counts)})
 
     def model(self, number: int, before: State | None = None) -> tuple[State, list[str]]:
@@ -107,17 +102,20 @@ class CheckpointFolder:
 
     def write(self, output: Path, reading: Reading) -> None:
         """Write the log."""
+        rule, inventory = self.preamble.run.aggregation, self.inventory
+        gains, before, latest = TensorGains(rule, self.layout), None, None
         with create_log(output, self.preamble) as writer:
-            before = latest = None
-            for number in tracked(self.inventory.rounds, "converting", len(self.inventory.rounds)):
-                current, after = OpenRound(writer, self.preamble.run.aggregation, number), None
+            for number in tracked(inventory.rounds, "converting", len(inventory.rounds)):
+                current, after = OpenRound(writer, rule, number), None
                 self._add_clients(current, before, reading)
-                notes = [] if latest else self._supplied()
-                if number in self.inventory.globals:
+                if self._local and not latest:
+                    doubt = "a site's own values may give other answers"
+                    current.notes.append(f"the files lack {_some(self._local)}, taken from --model; {doubt}")
+                if number in inventory.globals:
                     after, lacking = self.model(number, latest)
-                    notes += [f"the global model lacks {_some(lacking)}, taken as unchanged"] if lacking else []
-                current.source |= {"notes": [*notes]} if notes else {}
-                rows = (self.inventory.table or {}).get(number, {}).values()
+                    current.notes += [f"the global model lacks {_some(lacking)}, taken as unchanged"] if lacking else []
+                gains.apply(current, before, after)
+                rows = (inventory.table or {}).get(number, {}).values()
                 current.commit(before, after, max((row.time for row in rows if row.time), default=None))
                 before, latest = after, after or latest
 
@@ -134,55 +132,33 @@ class CheckpointFolder:
     def _add_clients(self, current: OpenRound, before: State | None, reading: Reading) -> None:
         number = current.number
         files, rows = self.inventory.clients.get(number, {}), (self.inventory.table or {}).get(number, {})
-        counts, omitted = self._counts.setdefault(number, {}), self._omitted.setdefault(number, {})
+        counts = []
         for client in sorted({*files, *rows}):
             claim, _, metrics = rows.get(client, (None, None, None))
-            current.add(client, Reply("rejected" if claim == 0 else "aggregated", claim, metrics=metrics or {}))
-        gains = self._gains(current, reading) if reading.by_tensor else {}
-        current.source |= {"tensor_gains": dict(gains)} if gains else {}
-        for client, path in sorted(files.items()):
-            named, counts[client] = self.sent(path)
-            omitted[client] = frozenset(self._intake.omitted(named))
-            with _blaming(path):
-                current.store(client, self._delta(named, before, gains, reading))
-        if reading.by_count and any(counts.values()) and None not in counts.values():
+            reply = Reply("rejected" if claim == 0 else "aggregated", claim, metrics=metrics or {})
+            position = current.add(client, reply)
+            if client in files:
+                named, count = self.sent(files[client])
+                reply.omitted = frozenset(self._intake.omitted(named))
+                counts.append(count)
+                with _blaming(files[client]):
+                    current.store(position, self._delta(named, before, reading))
+        if reading.by_count and any(counts) and None not in counts:
             self._has_counts = True
-            for client, count in counts.items():
-                current.replies[client].claim = count
+            for reply, count in zip(current.replies, counts, strict=True):
+                reply.claim = count
 
-    def _gains(self, current: OpenRound, reading: Reading) -> dict[str, float]:
-        """Return the factor by which a tensor counts for more, if only some of the clients sent it."""
-        counts, omitted = self._counts[current.number], self._omitted[current.number]
-        claims = {client: 1.0 if reply.claim is None else reply.claim for client, reply in current.replies.items()}
-        claims |= {client: count for client, count in counts.items() if reading.by_count and count is not None}
-        total, gains = sum(claims.values()), {}
-        for name in sorted(frozenset().union(*omitted.values())):
-            if sent := sum(claim for client, claim in claims.items() if name not in omitted.get(client, ())):
-                gains[name] = total / sent
-        return gains
-
-    def _delta(
-        self, named: dict[str, AnyArray], before: State | None, gains: dict[str, float], reading: Reading
-    ) -> AnyArray:
-        payload, nothing = self.settings.payload or "delta", np.zeros(self.layout.size, np.float16)
-        start = before.values if before and payload == "weights" else nothing  # The inventory has seen to it.
+    @np.errstate(over="ignore")
+    def _delta(self, named: dict[str, AnyArray], before: State | None, reading: Reading) -> AnyArray:
+        payload = self.settings.payload or "delta"
         types = {values.dtype for name, values in named.items() if name in self._parameters}
         if not types:
             raise InvalidInputError("it holds none of the parameters that the global models hold")
-        delta = delta_of(self._intake.update(named, start), payload, start)
-        with np.errstate(over="ignore"):
-            for name, gain in gains.items():
-                delta[self.layout.spans[name]] *= gain
-            is_coarse = len(types) == 1 and min(types).itemsize < min(4, start.itemsize)
-            self._is_coarse |= is_coarse
-            # The type tells replay how coarsely the file was rounded, where the global models' type does not.
-            return delta.astype(min(types)) if is_coarse and reading.is_rounded else delta
-
-    def _supplied(self) -> list[str]:
-        """Return a note if layers that every site trains for itself had to be taken from the model."""
-        if not (local := self._local):
-            return []
-        return [f"the files lack {_some(local)}, taken from --model; a site's own values may give other answers"]
+        delta = self._intake.update(named, payload, before)  # The inventory has seen to it that weights have a start.
+        is_coarse = before and len(types) == 1 and min(types).itemsize < min(4, before.values.itemsize, delta.itemsize)
+        self._is_coarse |= bool(is_coarse)
+        # The type tells replay how coarsely the file was rounded, where the global models' type does not.
+        return delta.astype(min(types)) if is_coarse and reading.is_rounded else delta
 
     def _describe(self, first: dict[str, AnyArray], folders: list[Path]) -> tuple[Preamble, Sequence[Tensor]]:
         """Return the run record, and the tensors with the roles that they had in training."""
@@ -227,7 +203,7 @@ def _is_widened(values: AnyArray) -> bool:
 
 
 def _some(names: Sequence[str]) -> str:
-    return f"the tensor {names[0]!r}" + (f" and {len(names) - 1} more" if names[1:] else "")
+    return f"the tensor {listed([*map(repr, names)], 1)}"
 
 
 @contextmanager

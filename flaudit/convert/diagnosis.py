@@ -8,8 +8,8 @@ import numpy as np
 
 from flaudit.aggregation import Aggregation, Vector, length
 from flaudit.convert.checkpoints import CheckpointFolder
-from flaudit.roundlog.intake import Intake
-from flaudit.roundlog.open_round import Payload, delta_of
+from flaudit.roundlog import State
+from flaudit.roundlog.intake import Payload, delta_of
 from flaudit.roundlog.replay import Replay, excerpt
 from flaudit.roundlog.schema import Participant, Round
 
@@ -26,8 +26,9 @@ def diagnose(folder: CheckpointFolder, record: Round) -> str:
     """Return the smallest change of the options under which a round would replay, in plain words."""
     files = folder.inventory.clients[record.round]
     clients, count = sorted(files), folder.layout.parameter_count
-    intake, unknown = Intake(folder.layout, {}), np.full(folder.layout.size, np.nan, np.float32)
-    sent = [excerpt(intake.update(folder.sent(files[client]).arrays, unknown)[:count]) for client in clients]
+    unknown = State(np.full(folder.layout.size, np.nan, np.float32), np.zeros(folder.layout.counter_count))
+    vectors = (folder.layout.pack(folder.sent(files[client]).arrays, unknown).values for client in clients)
+    sent = [excerpt(vector[:count]) for vector in vectors]
     weights = {participant.client: participant.weight or 0.0 for participant in record.participants or ()}
     models, latest = {}, folder.model(folder.inventory.rounds[0])[0]
     for number in filter(folder.inventory.globals.__contains__, range(record.round - 2, record.round + 2)):

@@ -14,10 +14,10 @@ from flwr.common import FitRes, Parameters, parameters_to_ndarrays
 from flwr.serverapp.strategy import QFedAvg
 
 from flaudit.record.flower_rules import aggregation_of, layers_of, legacy_shares, message_shares, server_clip_of
-from flaudit.record.live_round import LiveReply
 from flaudit.record.recorder import Recorder
 from flaudit.record.states import as_arrays
 from flaudit.roundlog.arrays import AnyArray
+from flaudit.roundlog.open_round import Reply
 
 AnyStrategy = TypeVar("AnyStrategy")
 
@@ -42,7 +42,7 @@ def recorded(strategy: AnyStrategy, path: Path | str, **options: Any) -> AnyStra
 class _Entry(NamedTuple):
     """A recorded reply, with its update's length after the server's clipping if the weights depend on that."""
 
-    reply: LiveReply
+    reply: Reply
     length: float
 
 

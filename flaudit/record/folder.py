@@ -2,21 +2,21 @@
 
 import fcntl
 import os
-import weakref
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import numpy as np
 
 from flaudit.errors import InvalidInputError
 from flaudit.roundlog import LogWriter, RoundLog, State, names
-from flaudit.roundlog.arrays import AnyArray
-from flaudit.roundlog.directory import DirectorySink, DirectorySource
-from flaudit.roundlog.intake import Intake
-from flaudit.roundlog.schema import Array, Run
+from flaudit.roundlog.arrays import AnyArray, as_float32
+from flaudit.roundlog.directory import DirectorySink
+from flaudit.roundlog.intake import Intake, under_own_names
+from flaudit.roundlog.schema import Run
 from flaudit.roundlog.stored import members_of
 from flaudit.roundlog.writer import Preamble
+from flaudit.support.outputs import locking
 
 _RESERVE_BYTES = 2**18
 _GLIMPSE = 256  # Values that are compared before a whole stored model is read.
@@ -24,14 +24,8 @@ _GLIMPSE = 256  # Values that are compared before a whole stored model is read.
 
 def is_same_model(first: AnyArray, second: AnyArray, precision: float) -> bool:
     """Return whether two vectors differ only by rounding, as an average does once it is loaded into the model."""
-    first, second = np.asarray(first, np.float32), np.asarray(second, np.float32)
+    first, second = as_float32(first), as_float32(second)
     return np.array_equal(first, second) or np.allclose(first, second, precision, equal_nan=True)
-
-
-class _ReadableSink(DirectorySink):
-    def read(self, name: str, described: Array) -> AnyArray:
-        self._finish_array()
-        return DirectorySource(self._root).array(name, described)
 
 
 class LiveFolder:
@@ -39,7 +33,7 @@ class LiveFolder:
 
     Attributes:
         writer: Appends to it.
-        read: Maps an array that has been stored.
+        close: Lets another recorder go on.
         last_model: The model in the last record of a log that was already there.
 
     Raises:
@@ -50,17 +44,15 @@ class LiveFolder:
         path.mkdir(parents=True, exist_ok=True)
         self._reserve = path / names.ROUNDS / ".reserve"
         self.last_model: State | None = None
-        self._sink = _ReadableSink(path)
-        self.read = self._sink.read
-        lock = os.open(path, os.O_RDONLY)
-        self._unlock = weakref.finalize(self, os.close, lock)
-        try:
-            _lock(lock)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locking(path.resolve(), fcntl.LOCK_EX | fcntl.LOCK_NB))
+            except BlockingIOError as error:
+                raise InvalidInputError("another recorder is writing to it") from error
+            self._sink = stack.enter_context(closing(DirectorySink(path)))
             is_started = any(path.glob(f"{names.ROUNDS}/*/{names.ROUND_RECORD}"))
             self.writer = self._resume(path, preamble, start) if is_started else _start(path, self._sink, preamble)
-        except BaseException:
-            self._unlock()
-            raise
+            self.close = stack.pop_all().close
         with suppress(OSError):
             self._reserve.parent.mkdir(exist_ok=True)
             self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros would take no space where files compress.
@@ -69,18 +61,13 @@ class LiveFolder:
         """Give up the space that was kept for saying that the disk is full."""
         self._reserve.unlink(missing_ok=True)
 
-    def close(self) -> None:
-        """Let another recorder go on."""
-        self._sink.close()
-        self._unlock()
-
     def _resume(self, path: Path, preamble: Preamble, start: Mapping[str, AnyArray]) -> LogWriter:
         with RoundLog(path) as log:
             if not _is_same_run(log.run, preamble.run):
                 raise InvalidInputError("it holds the log of another model or server rule")
             intake = Intake(log.layout, log.frozen())
             intake.check_frozen(preamble.frozen)
-            if not _goes_on_from(log, intake.model(start).values):
+            if not _goes_on_from(log, intake.model(under_own_names(start, log.layout.tensors)).values):
                 raise InvalidInputError("it holds another run, which did not reach the model that this one starts from")
             last = max(log.rounds)
             self.last_model = log.state(last) if last in log.checkpoints else None
@@ -112,15 +99,6 @@ def _is_same_run(logged: Run, present: Run) -> bool:
         for run in (logged, present)
     ]
     return first == second and bases[0] == bases[1] and logged.aggregation == present.aggregation and len(graphs) < 2
-
-
-def _lock(descriptor: int) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        raise InvalidInputError("another recorder is writing to it") from error
-    except OSError:
-        pass  # Cluster file systems may lack locks.
 
 
 def _start(path: Path, sink: DirectorySink, preamble: Preamble) -> LogWriter:

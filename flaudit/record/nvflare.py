@@ -21,11 +21,11 @@ from flaudit.aggregation import Aggregation
 from flaudit.errors import UsageError
 from flaudit.record import nvflare_rules as rules
 from flaudit.record.journal import logger
-from flaudit.record.live_round import LiveReply
 from flaudit.record.recorder import Recorder
 from flaudit.record.states import as_arrays
 from flaudit.roundlog.arrays import AnyArray
-from flaudit.roundlog.open_round import delta_of
+from flaudit.roundlog.intake import delta_of
+from flaudit.roundlog.open_round import Reply
 from flaudit.roundlog.schema import Preprocessing, Task
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
@@ -121,7 +121,7 @@ class _Rounds:
         self._recorder, self._workflow, self._site_weights = recorder, workflow, site_weights
         self._number: int | None = None
         self._is_open = False
-        self._counted: list[tuple[str, LiveReply, float]] = []
+        self._counted: list[tuple[str, Reply, float]] = []
         self._kind: str | None = None
         if isinstance(workflow, ModelController):  # Some announce no new model, and no event holds the saved one.
             save = workflow.save_model
@@ -182,7 +182,7 @@ class _Rounds:
         if is_accepted:
             self._counted.append((site, reply, rules.weight_of(self._workflow, site, claim, self._site_weights)))
 
-    def _add(self, site: str, sent: DXO, values: Any, *, is_delta: bool, is_accepted: bool) -> LiveReply:
+    def _add(self, site: str, sent: DXO, values: Any, *, is_delta: bool, is_accepted: bool) -> Reply:
         metrics = sent.get_meta_prop(MetaKey.INITIAL_METRICS)  # Where `FLModel.metrics` travels beside the weights.
         return self._recorder.add_update(
             site,

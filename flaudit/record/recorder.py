@@ -14,10 +14,10 @@ from flaudit.aggregation import Aggregation
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.record.folder import LiveFolder
 from flaudit.record.journal import Journal, logger
-from flaudit.record.live_round import LiveReply
 from flaudit.record.states import Weights, as_arrays
 from flaudit.roundlog.arrays import AnyArray
-from flaudit.roundlog.open_round import Payload
+from flaudit.roundlog.intake import Payload
+from flaudit.roundlog.open_round import Reply
 from flaudit.roundlog.rules import check_run
 from flaudit.roundlog.schema import NO_GRAPH, Preprocessing, Task
 from flaudit.roundlog.tensor_names import guess_manifest
@@ -113,7 +113,7 @@ class Recorder:
         """Note who was asked to train, so that the log also shows who did not reply."""
         with self.guarded("the sampled clients"):
             for client in clients:
-                self._add(client, LiveReply("no-reply"), None, "weights")
+                self._add(client, Reply("no-reply"), None, "weights")
             if self._journal is not None and self._journal.round is not None:
                 self._journal.round.is_attendance_known = True
 
@@ -127,7 +127,7 @@ class Recorder:
         accepted: bool = True,
         scale: float | None = None,
         metrics: Mapping[str, object] | None = None,
-    ) -> LiveReply:
+    ) -> Reply:
         """Store one reply of a client. Call it before the server aggregates, which may overwrite the arrays.
 
         Args:
@@ -143,7 +143,7 @@ class Recorder:
             The entry. Until the round ends, set its `effective_weight` if the server multiplies the update
             by something other than its share; 0 means that it was left out.
         """
-        reply = LiveReply("aggregated" if accepted else "rejected", scale=scale)
+        reply = Reply("aggregated" if accepted else "rejected", scale=scale)
         with self.guarded(f"the update of {str(client)!r}"):
             reply.claim = None if weight is None else float(weight)
             reply.metrics = {name: float(value) for name, value in (metrics or {}).items() if isinstance(value, Real)}
@@ -197,7 +197,7 @@ class Recorder:
     def _trained(self, found: Mapping[str, AnyArray], *, is_global: bool) -> Mapping[str, AnyArray]:
         return found if self._pretrained is None else self._pretrained.trained(found, is_global=is_global)
 
-    def _add(self, client: object, reply: LiveReply, found: Mapping[str, AnyArray] | None, payload: Payload) -> None:
+    def _add(self, client: object, reply: Reply, found: Mapping[str, AnyArray] | None, payload: Payload) -> None:
         name = self._aliases.get(_id_of(client), _id_of(client))
         if self._journal is not None:  # Otherwise the round's start has already said why.
             self._journal.add(name, reply, found and self._trained(found, is_global=False), payload)
@@ -242,7 +242,7 @@ class Recorder:
                 logger.warning("flaudit leaves %s as it is: %s", self.path, error)
                 self.path = self._wanted.with_name(f"{self._wanted.name}-{next(suffixes)}")
             else:
-                size = 4 * journal.vector_size / 1e6
+                size = 4 * journal.layout.size / 1e6
                 logger.info("flaudit records to %s, about %.3g MB for each update and each round", self.path, size)
                 return journal
 

@@ -10,12 +10,15 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from flaudit.aggregation import Vector
 from flaudit.errors import InvalidInputError
 from flaudit.roundlog.schema import Array, DataType, FloatType
 
 AnyArray = NDArray[Any]
 DATA_TYPES: tuple[str, ...] = get_args(DataType)
 FLOAT_TYPES: tuple[str, ...] = get_args(FloatType)
+ROUNDING = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "float64": 2.0**-52}
+"""The relative rounding error of each floating-point type."""
 MAPPED_BYTES = 4096
 """Smaller arrays are read into memory, which aligns them."""
 
@@ -33,20 +36,26 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
 
 def as_stored(values: AnyArray) -> AnyArray:
     """Return the values in the log's byte order and layout, copying only if they differ."""
-    if values.dtype.name not in DATA_TYPES:
-        raise InvalidInputError(f"a round log cannot hold values of type {values.dtype.name}")
-    return np.asarray(values, numpy_type(values.dtype.name), order="C")
+    if (dtype := values.dtype.name) not in DATA_TYPES:
+        raise InvalidInputError(f"a round log cannot hold values of type {dtype}")
+    return np.asarray(values, numpy_type(dtype), order="C")
 
 
-def sha256_of(stored: AnyArray) -> str:
-    """Return the digest of an array that is already in stored form."""
-    return hashlib.sha256(stored.reshape(-1).view(np.uint8).data).hexdigest()
+@np.errstate(over="ignore")
+def as_float32(values: AnyArray) -> Vector:
+    """Return the values as float32. A float64 beyond that range becomes infinite, and is reported as such."""
+    return np.asarray(values, np.float32)
+
+
+def bytes_of(stored: AnyArray) -> memoryview:
+    """Return a view of the bytes of an array that is already in stored form."""
+    return stored.ravel().view(np.uint8).data
 
 
 def describe(values: AnyArray) -> Array:
     """Return the description under which a record refers to these values."""
     stored = as_stored(values)
-    return Array(dtype=stored.dtype.name, shape=stored.shape, sha256=sha256_of(stored))
+    return Array(dtype=stored.dtype.name, shape=stored.shape, sha256=hashlib.sha256(bytes_of(stored)).hexdigest())
 
 
 def byte_count(array: Array) -> int:
@@ -57,8 +66,6 @@ def byte_count(array: Array) -> int:
 def mapped(descriptor: int, offset: int, array: Array) -> AnyArray:
     """Return a read-only view of an array in an open file; the mapping ends with the view."""
     dtype, size = numpy_type(array.dtype), byte_count(array)
-    if size == 0:
-        return np.empty(array.shape, dtype)
     if size < MAPPED_BYTES:
         return np.frombuffer(os.pread(descriptor, size, offset), dtype).reshape(array.shape)
     lead = offset % mmap.ALLOCATIONGRANULARITY

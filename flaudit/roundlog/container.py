@@ -1,50 +1,14 @@
-"""What the reader and the writer need from a container."""
+"""What the two containers share. A container checks how things are stored, and not what they say."""
 
 import os
 import stat
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 from flaudit.errors import RuleError
-from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.schema import MAX_RECORD_BYTES, Array
 
 SALVAGE_ADVICE = "flaudit convert --salvage saves what is intact"
-
-
-class Source(Protocol):
-    """A container open for reading. It checks how things are stored, not what they say."""
-
-    def record(self, name: str) -> bytes | None:
-        """Return a record's bytes, or None if there is no such record."""
-
-    def round_folders(self) -> list[str]:
-        """Return the names in `rounds`, in any order."""
-
-    def array(self, name: str, expected: Array) -> AnyArray:
-        """Map an array, if it has the expected type and shape."""
-
-    def fingerprint(self) -> str:
-        """Return a text that changes whenever the files are written to or replaced."""
-
-    def close(self) -> None:
-        """Release the files."""
-
-
-class Sink(Protocol):
-    """A container open for writing."""
-
-    def put_record(self, name: str, raw: bytes) -> None:
-        """Store a record. Everything stored before it is then complete."""
-
-    def put_array(self, name: str, stored: AnyArray) -> None:
-        """Store an array that is already in stored form."""
-
-    def discard(self, folder: str) -> None:
-        """Remove a folder of arrays that no record refers to, if it exists."""
-
-    def close(self) -> None:
-        """Release the files."""
 
 
 def check_record_size(name: str, size: int) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,21 +30,6 @@ class Candidate(NamedTuple):
     raw: bytes
 
 
-class DamagedLog(Protocol):
-    """What can still be read."""
-
-    def records(self) -> Iterator[Candidate]:
-        """Yield everything that may be a record."""
-
-    def array(self, stored: Stored) -> AnyArray | None:
-        """Return an array, if it is there and matches its digest."""
-
-
-def open_damaged(path: Path) -> DamagedLog:
-    """Open a damaged log."""
-    return _DamagedDirectory(path) if path.is_dir() else _DamagedHdf5(path)
-
-
 class _DamagedDirectory:
     def __init__(self, path: Path) -> None:
         self._source = DirectorySource(path)
@@ -57,7 +42,7 @@ class _DamagedDirectory:
 
     def array(self, stored: Stored) -> AnyArray | None:
         with suppress(RuleError):
-            return stored.read(self._source)
+            return stored.checked(self._source.array(stored.name, stored.array))
         return None
 
 
@@ -92,3 +77,12 @@ class _DamagedHdf5:
         if dataset is None or len(dataset) != size:
             return None
         return np.frombuffer(dataset, numpy_type(expected.dtype)).reshape(expected.shape)
+
+
+DamagedLog = _DamagedDirectory | _DamagedHdf5
+"""Its `records` yields whatever may be a record, and `array` returns an array that still matches its digest."""
+
+
+def open_damaged(path: Path) -> DamagedLog:
+    """Open a damaged log."""
+    return _DamagedDirectory(path) if path.is_dir() else _DamagedHdf5(path)

@@ -58,15 +58,15 @@ class Directions:
         self._shifted: list[tuple[float, float]] = []  # Of the vote with the next step, and with the one before.
         self._last: tuple[Vector, Vector] | None = None
 
+    @np.errstate(over="ignore", invalid="ignore")
     def add(
         self, rounds: Sequence[int], updates: Iterable[tuple[float, Vector]], step: Vector, earlier: Vector | None
     ) -> None:
         """Take in the weights and updates that some rounds aggregated, their step, and the step before it."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            headings = _headings(step, earlier)
-            if not headings[0].any():
-                return
-            centres = _centres(updates, headings[0])
+        headings = _headings(step, earlier)
+        if not headings[0].any():
+            return
+        centres = _centres(updates, headings[0])
         (_, vote), (_, news) = centres, headings
         if self._last and self._stretches[-1][-1] + 1 == rounds[0]:
             self._shifted.append((float(self._last[0] @ news), float(vote @ self._last[1])))

@@ -8,18 +8,18 @@ import stat
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path, PurePosixPath
 
-import numpy as np
 import safetensors
 
 from flaudit.errors import RuleError
 from flaudit.roundlog import names
-from flaudit.roundlog.arrays import AnyArray, byte_count, mapped
+from flaudit.roundlog.arrays import AnyArray, byte_count, bytes_of, mapped
 from flaudit.roundlog.container import check_record_size, file_identity, unlike_its_record
 from flaudit.roundlog.schema import Array
 from flaudit.support.outputs import flush_to_disk
 
 _SUFFIX = ".safetensors"
 _KEY = "values"
+_FLUSHERS = 4
 _TYPE_CODES = {
     "float16": "F16",
     "bfloat16": "BF16",
@@ -99,66 +99,58 @@ class DirectorySource:
         return path
 
 
-class DirectorySink:
+class DirectorySink(DirectorySource):
     """Writes so that a crash at any moment leaves every committed round intact.
 
-    One array at a time goes to disk while the caller works on. If that fails, so does every later
-    call until `discard`, so no record can refer to it.
+    Files are flushed to the disk while the caller works on, and the next record waits for that.
     """
 
     def __init__(self, path: Path) -> None:
-        self._root = path
-        self._unflushed: set[Path] = set()
-        self._disk = ThreadPoolExecutor(1)
-        self._pending: list[Future[Path]] = []
+        super().__init__(path)
+        self._disk = ThreadPoolExecutor(_FLUSHERS)
+        self._flushes: list[Future[None]] = []
+        self._unflushed: set[Path] = set()  # Folders with new names.
 
     def put_record(self, name: str, raw: bytes) -> None:
         """Store a record in one step, after everything stored before it has reached the disk."""
-        self._finish_array()
         partial = self._write(f"{name}.partial", raw)
-        for folder in self._unflushed:
-            flush_to_disk(folder)
+        self._flushes += [self._disk.submit(flush_to_disk, folder) for folder in self._unflushed]
         self._unflushed.clear()
+        for flush in self._finished_flushes():
+            flush.result()
         partial.replace(self._root / name)
         flush_to_disk(partial.parent)
 
     def put_array(self, name: str, stored: AnyArray) -> None:
-        """Store a copy of an array that is already in stored form. It counts once a record refers to it."""
-        self._finish_array()
-        self._pending = [self._disk.submit(self._write, name + _SUFFIX, _file_of(stored))]
+        """Write what `safetensors.numpy.save` would. That copies the values twice, and holds up every other thread."""
+        entry = {"dtype": _TYPE_CODES[stored.dtype.name], "shape": stored.shape, "data_offsets": [0, stored.nbytes]}
+        header = json.dumps({_KEY: entry}, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        self._write(name + _SUFFIX, len(header).to_bytes(8, "little") + header, bytes_of(stored))
 
     def discard(self, folder: str) -> None:
         """Remove a folder of arrays that no record refers to, if it exists."""
-        wait(self._pending)
-        self._pending = []
+        self._finished_flushes()
         shutil.rmtree(self._root / folder, ignore_errors=True)
         self._unflushed.discard(self._root / folder)
 
     def close(self) -> None:
-        """Wait for the last array."""
+        """Wait for the disk."""
         self._disk.shutdown()
 
-    def _finish_array(self) -> None:
-        for write in self._pending:
-            write.result()
+    def _finished_flushes(self) -> set[Future[None]]:
+        flushes, self._flushes = self._flushes, []
+        return wait(flushes).done
 
-    def _write(self, name: str, raw: bytes | memoryview) -> Path:
+    def _write(self, name: str, *parts: bytes | memoryview) -> Path:
         path = self._root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            path.write_bytes(raw)
+            with path.open("wb") as file:
+                file.writelines(parts)
         except OSError:
             path.unlink(missing_ok=True)  # On a full disk, a part of a file takes the last of the space.
             raise
-        flush_to_disk(path)
+        self._flushes.append(self._disk.submit(flush_to_disk, path))
         self._unflushed.update(self._root / folder for folder in PurePosixPath(name).parents)
         return path
-
-
-def _file_of(stored: AnyArray) -> memoryview:
-    """Return what `safetensors.numpy.save` would. That copies the values twice, and holds up every other thread."""
-    entry = {"dtype": _TYPE_CODES[stored.dtype.name], "shape": stored.shape, "data_offsets": [0, stored.nbytes]}
-    header = json.dumps({_KEY: entry}, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    start = np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8)
-    return np.concatenate([start, stored.reshape(-1).view(np.uint8)]).data

@@ -1,19 +1,20 @@
 """The sealed container: one HDF5 file."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from flaudit.errors import RuleError
 from flaudit.roundlog import names
-from flaudit.roundlog.arrays import MAPPED_BYTES, AnyArray, byte_count, mapped, numpy_type
+from flaudit.roundlog.arrays import MAPPED_BYTES, AnyArray, mapped, numpy_type
 from flaudit.roundlog.container import SALVAGE_ADVICE, check_record_size, file_identity, open_regular, unlike_its_record
 from flaudit.roundlog.schema import Array
 
@@ -36,6 +37,13 @@ def _parsing(what: str) -> Iterator[None]:
         raise RuleError("RL-001", f"{what} is cut short, damaged or not HDF5: {error}{advice}") from error
 
 
+class _Dataset(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...] | None
+    offset: int | None
+    """None if its values are not all in the file."""
+
+
 class Hdf5Source:
     """Uses the HDF5 library to find each array, and maps the bytes itself."""
 
@@ -51,29 +59,25 @@ class Hdf5Source:
             raise
         self._size = os.fstat(self._raw.fileno()).st_size
         self._rounds = self._longest_record = 0
-        self._offsets: dict[str, tuple[Array, int]] = {}
-        self._group = lru_cache(maxsize=16)(self._object)  # A look-up costs more than hashing a small update.
+        # A look-up costs more than hashing a small update.
+        self._group, self._dataset = lru_cache(16)(self._open), lru_cache(_REMEMBERED)(self._find)
 
     def record(self, name: str) -> bytes | None:
         """Return a record's bytes, or None if there is no such record."""
-        with _parsing(name):
-            dataset = self._dataset(name)
-            if dataset is None:
-                return None
-            if dataset.dtype != np.uint8 or dataset.rank != 1:
-                raise RuleError("RL-004", f"{name} must be a one-dimensional dataset of uint8")
-            size = dataset.shape[0]
-            check_record_size(name, size)
-            offset = self._offset(name, dataset, size)
+        if (found := self._dataset(name)) is None:
+            return None
+        if found.dtype != np.uint8 or not found.shape or len(found.shape) != 1:
+            raise RuleError("RL-004", f"{name} must be a one-dimensional dataset of uint8")
+        check_record_size(name, size := found.shape[0])
         if size > self._longest_record:
             self._longest_record = size
             self._fit_cache()
-        return os.pread(self._raw.fileno(), size, offset)
+        return os.pread(self._raw.fileno(), size, _written(name, found))
 
     def round_folders(self) -> list[str]:
         """Return the names in `rounds`, in any order."""
         with _parsing(names.ROUNDS):
-            group = self._object(names.ROUNDS)
+            group = self._open(names.ROUNDS)
             folders = [name.decode() for name in group] if isinstance(group, h5py.h5g.GroupID) else []
         self._rounds = len(folders)
         self._fit_cache()
@@ -81,13 +85,11 @@ class Hdf5Source:
 
     def array(self, name: str, expected: Array) -> AnyArray:
         """Map an array, if it has the expected type and shape."""
-        found, offset = self._offsets.get(name, (None, 0))
-        if found is not expected:
-            offset = self._find(name, expected)
-            if len(self._offsets) >= _REMEMBERED:
-                self._offsets.clear()
-            self._offsets[name] = expected, offset
-        return mapped(self._raw.fileno(), offset, expected)
+        if (found := self._dataset(name)) is None:
+            raise unlike_its_record(name, "missing", expected)
+        if (found.dtype, found.shape) != (_hdf5_type(expected.dtype), expected.shape):
+            raise unlike_its_record(name, f"{found.dtype} {list(found.shape or ())}", expected)
+        return mapped(self._raw.fileno(), _written(name, found), expected)
 
     def fingerprint(self) -> str:
         """Return a text that changes whenever the file is written to or replaced."""
@@ -107,16 +109,7 @@ class Hdf5Source:
         )
         self._file.id.set_mdc_config(cache)
 
-    def _find(self, name: str, expected: Array) -> int:
-        with _parsing(name):
-            dataset = self._dataset(name)
-            if dataset is None:
-                raise unlike_its_record(name, "missing", expected)
-            if (dataset.dtype, dataset.shape) != (_hdf5_type(expected.dtype), expected.shape):
-                raise unlike_its_record(name, f"{dataset.dtype} {list(dataset.shape or ())}", expected)
-            return self._offset(name, dataset, byte_count(expected))
-
-    def _object(self, name: str) -> Any:
+    def _open(self, name: str) -> Any:
         # HDF5 follows links into other files unasked, so look at each one before opening it.
         folder, _, last = name.rpartition("/")
         group, member = self._group(folder) if folder else self._file.id, last.encode()
@@ -126,27 +119,28 @@ class Hdf5Source:
             raise RuleError("RL-003", f"{name} is reached through a link")
         return h5py.h5o.open(group, member)
 
-    def _dataset(self, name: str) -> Any:
-        node = self._object(name)
-        if node is None:
-            return None
-        if not isinstance(node, h5py.h5d.DatasetID):
-            raise RuleError("RL-004", f"{name} must be a dataset")
-        storage = node.get_create_plist()
-        layout = storage.get_layout()
-        if layout == h5py.h5d.VIRTUAL or storage.get_external_count():
-            raise RuleError("RL-003", f"{name} keeps its values in another file")
-        if layout != h5py.h5d.CONTIGUOUS:
-            raise RuleError("RL-004", f"{name} must be stored contiguously, without chunks or compression")
-        return node
+    def _find(self, name: str) -> _Dataset | None:
+        with _parsing(name):
+            if (node := self._open(name)) is None:
+                return None
+            if not isinstance(node, h5py.h5d.DatasetID):
+                raise RuleError("RL-004", f"{name} must be a dataset")
+            if (offset := node.get_offset()) is None:  # Only contiguous values in this file have one.
+                storage = node.get_create_plist()
+                if storage.get_layout() == h5py.h5d.VIRTUAL or storage.get_external_count():
+                    raise RuleError("RL-003", f"{name} keeps its values in another file")
+                if storage.get_layout() != h5py.h5d.CONTIGUOUS:
+                    raise RuleError("RL-004", f"{name} must be stored contiguously, without chunks or compression")
+            dtype, shape = node.dtype, node.shape
+        size = math.prod(shape or ()) * dtype.itemsize
+        is_inside = offset is not None and offset + size <= self._size
+        return _Dataset(dtype, shape, offset if is_inside else None if size else 0)
 
-    def _offset(self, name: str, dataset: Any, size: int) -> int:
-        if size == 0:
-            return 0
-        offset: int | None = dataset.get_offset()
-        if offset is None or offset + size > self._size:
-            raise RuleError("RL-004", f"{name} was declared, but its values were never written")
-        return offset
+
+def _written(name: str, dataset: _Dataset) -> int:
+    if dataset.offset is None:
+        raise RuleError("RL-004", f"{name} was declared, but its values were never written")
+    return dataset.offset
 
 
 @contextmanager
@@ -179,13 +173,19 @@ class Hdf5Sink:
         self.put_array(name, np.frombuffer(raw, np.uint8))
 
     def put_array(self, name: str, stored: AnyArray) -> None:
-        """Store an array that is already in stored form."""
+        """Store an array that is already in stored form, in place of any under that name."""
         with _writing():
+            self.discard(name)
             self._file.create_dataset(name, data=stored.view(_hdf5_type(stored.dtype.name)), track_times=False)
 
-    def discard(self, folder: str) -> None:
-        """Remove a folder of arrays that no record refers to, if it exists."""
-        self._file.pop(folder, None)
+    def array(self, name: str, expected: Array) -> AnyArray:
+        """Read an array back."""
+        return np.asarray(self._file[name]).view(numpy_type(expected.dtype))
+
+    def discard(self, name: str) -> None:
+        """Remove an array, or a folder of arrays, that no record refers to, if it exists."""
+        if name in self._file:
+            del self._file[name]
 
     def close(self) -> None:
         """Finish the file."""

@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import Literal
 
 import numpy as np
 
 from flaudit.errors import InvalidInputError
-from flaudit.roundlog.arrays import FLOAT_TYPES, AnyArray
-from flaudit.roundlog.layout import Layout, State
+from flaudit.roundlog.arrays import FLOAT_TYPES, ROUNDING, AnyArray, as_float32
+from flaudit.roundlog.layout import Layout, State, common_type
 from flaudit.roundlog.schema import Tensor
 from flaudit.roundlog.tensor_names import match_tensors
 
 _AVERAGING_DRIFT = 1e-4  # Averaging equal values rounds them a little in every round.
-_HALF_ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
+Payload = Literal["weights", "delta", "negative-delta"]
 
 
 def under_own_names(
@@ -25,62 +26,62 @@ def under_own_names(
     """
     shapes, given = {name: values.shape for name, values in found.items()}, dict[str, AnyArray]()
     for name, held in match_tensors(shapes, tensors, may_have_more=may_have_more).items():
-        pieces = np.split(found[name].ravel(), [*accumulate(tensor.size for tensor in held[:-1])])
-        given |= {tensor.name: _as_own(piece, tensor) for tensor, piece in zip(held, pieces, strict=True)}
+        flat = found[name].ravel()
+        for tensor, start in zip(held, accumulate((tensor.size for tensor in held), initial=0), strict=False):
+            given[tensor.name] = _as_own(flat[start : start + tensor.size], tensor)
     # Of tied copies the last one counts, as in load_state_dict: a client may have changed only that.
     return {tensor.tied_to or tensor.name: given[tensor.name] for tensor in tensors if tensor.name in given}
 
 
+@np.errstate(over="ignore", invalid="ignore")
+def delta_of(values: AnyArray, payload: Payload, start: AnyArray) -> AnyArray:
+    """Return new minus old, from a client's vector and the one that it started from."""
+    if payload != "weights":
+        return values if payload == "delta" else -values
+    exact = np.float64 if values.dtype == np.float64 else np.float32
+    delta: AnyArray = np.asarray(values, exact) - np.asarray(start, exact)
+    return delta
+
+
 class Intake:
-    """Turns foreign states into one log's vectors."""
+    """Turns states, which are under the model's own names but may leave tensors out, into one log's vectors."""
 
     def __init__(self, layout: Layout, frozen: Mapping[str, AnyArray]) -> None:
-        self.layout = layout
-        self._frozen = frozen
+        self.layout, self._frozen = layout, frozen
+        self._no_counts = np.zeros(layout.counter_count, np.int64)
 
-    def model(self, found: Mapping[str, AnyArray], before: State | None = None) -> State:
+    def model(self, named: Mapping[str, AnyArray], before: State | None = None) -> State:
         """Return a global model. Tensors that it leaves out are as in the model `before`, if that is given.
 
         Raises:
             InvalidInputError: It is not this model, or its frozen part has changed, where a backdoor could hide.
         """
-        named = under_own_names(found, self.layout.tensors)
         self.check_frozen(named)
-        return self._completed(named, *(before or (None, None)))
+        if before is None and (omitted := self.omitted(named)):
+            raise InvalidInputError(f"tensor {omitted[0]!r} is missing")
+        return self.layout.pack(named, before or State(np.empty(0), self._no_counts))
 
-    def update(self, found: Mapping[str, AnyArray], unchanged: AnyArray | None = None) -> AnyArray:
-        """Return the vector of what a client sent. Tensors that it left out come from `unchanged`, if given."""
-        named = under_own_names(found, self.layout.tensors, may_have_more=True)
-        return self._completed(named, unchanged, None).values
+    def update(self, named: Mapping[str, AnyArray], payload: Payload, before: State | None) -> AnyArray:
+        """Return a client's change to the model `before`, which only weights need. What it left out is unchanged."""
+        dtype = common_type(values for values in named.values() if values.dtype.kind not in "biu")
+        start = before.values if before and payload == "weights" else np.broadcast_to(dtype.type(0), self.layout.size)
+        return delta_of(self.layout.pack(named, State(start, self._no_counts)).values, payload, start)
 
-    def omitted(self, found: Mapping[str, AnyArray]) -> list[str]:
+    def omitted(self, named: Mapping[str, AnyArray]) -> list[str]:
         """Return the parameters and buffers that a state leaves out."""
-        named = under_own_names(found, self.layout.tensors, may_have_more=True)
-        return [tensor.name for tensor in self._lacking(named) if tensor.role != "counter"]
+        return [tensor.name for tensor in self.layout.moving if tensor.name not in named and tensor.role != "counter"]
 
-    def holds_frozen(self, found: Mapping[str, AnyArray]) -> bool:
+    def holds_frozen(self, named: Mapping[str, AnyArray]) -> bool:
         """Return whether a state holds a frozen tensor of a type that can be trained."""
-        trainable = {name for name, values in self._frozen.items() if values.dtype.name in FLOAT_TYPES}
-        return not trainable.isdisjoint(under_own_names(found, self.layout.tensors))
+        return any(name in named and values.dtype.name in FLOAT_TYPES for name, values in self._frozen.items())
 
     def check_frozen(self, named: Mapping[str, AnyArray]) -> None:
         """Refuse tensors that differ from the stored frozen ones of the same names."""
-        for name in [name for name in self._frozen if name in named]:
-            drift = max(_AVERAGING_DRIFT, 4 * self.layout.precision, _HALF_ROUNDING.get(named[name].dtype.name, 0))
-            now, first = (np.asarray(state[name], np.float32) for state in (named, self._frozen))
+        for name in filter(named.__contains__, self._frozen):
+            drift = max(_AVERAGING_DRIFT, 4 * self.layout.precision, ROUNDING.get(named[name].dtype.name, 0))
+            now, first = as_float32(named[name]), as_float32(self._frozen[name])
             if not (np.array_equal(now, first) or np.allclose(now, first, drift, drift * 1e-4, equal_nan=True)):
                 raise InvalidInputError(f"tensor {name!r} has changed, but the model declares it frozen")
-
-    def _lacking(self, named: Mapping[str, AnyArray]) -> list[Tensor]:
-        spans = self.layout.spans
-        return [tensor for tensor in self.layout.tensors if tensor.name in spans and tensor.name not in named]
-
-    def _completed(self, named: dict[str, AnyArray], values: AnyArray | None, counters: AnyArray | None) -> State:
-        counters = np.zeros(self.layout.counter_count, np.int64) if counters is None else counters
-        for tensor in self._lacking(named):
-            if (vector := counters if tensor.role == "counter" else values) is not None:
-                named[tensor.name] = vector[self.layout.spans[tensor.name]].reshape(tensor.shape)
-        return self.layout.pack(named)
 
 
 def _as_own(flat: AnyArray, tensor: Tensor) -> AnyArray:
@@ -88,5 +89,4 @@ def _as_own(flat: AnyArray, tensor: Tensor) -> AnyArray:
     values = flat.reshape(tensor.shape) if flat.size == tensor.size else np.zeros(tensor.shape, np.int64)
     if tensor.dtype not in FLOAT_TYPES and values.dtype.kind not in "biu":
         return np.asarray(np.rint(np.nan_to_num(values.astype(np.float64)).clip(-(2**62), 2**62)), np.int64)
-    with np.errstate(over="ignore"):
-        return values.astype(np.float32) if values.dtype.name == "float64" != tensor.dtype else values
+    return as_float32(values) if values.dtype == np.float64 and tensor.dtype != "float64" else values

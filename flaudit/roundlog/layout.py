@@ -1,15 +1,13 @@
 """How a model's named tensors map to the flat vectors that the log stores."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flaudit.errors import InvalidInputError, RuleError
-from flaudit.roundlog.arrays import FLOAT_TYPES, AnyArray, numpy_type
+from flaudit.roundlog.arrays import FLOAT_TYPES, ROUNDING, AnyArray, numpy_type
 from flaudit.roundlog.schema import MAX_VALUES, Tensor
-
-_ROUNDING = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "float64": 2.0**-52}
 
 
 class State(NamedTuple):
@@ -17,6 +15,13 @@ class State(NamedTuple):
 
     values: AnyArray
     counters: AnyArray
+
+
+def common_type(arrays: Iterable[AnyArray]) -> np.dtype[Any]:
+    """Return a floating-point type that holds all of their values exactly."""
+    types = {dtype.name for dtype in {values.dtype for values in arrays}}
+    is_uniform = len(types) == 1 and types <= set(FLOAT_TYPES)
+    return numpy_type(types.pop() if is_uniform else "float64" if "float64" in types else "float32")
 
 
 class Layout:
@@ -28,6 +33,8 @@ class Layout:
         size: The length of a model's or an update's vector.
         counter_count: The length of a model's vector of counters.
         spans: For each tensor that is neither tied nor frozen, its slice of its vector.
+        moving: Those tensors.
+        precision: The relative rounding error of the coarsest parameter type.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -39,28 +46,31 @@ class Layout:
         self.counter_count = self._place("counter", 0)
         if self.parameter_count == 0:
             raise RuleError("RL-007", "the model has no parameters")
+        self.moving = [tensor for tensor in tensors if tensor.name in self.spans]
+        self.precision = max(ROUNDING[tensor.dtype] for tensor in tensors if tensor.role == "parameter")
+        self._shapes = {tensor.name: tensor.shape for tensor in tensors}
 
-    @property
-    def precision(self) -> float:
-        """The relative rounding error of the coarsest parameter type."""
-        types = {tensor.dtype for tensor in self.tensors if tensor.role == "parameter"}
-        return max(_ROUNDING[dtype] for dtype in types)
-
-    def pack(self, named: Mapping[str, AnyArray]) -> State:
-        """Flatten a model, in a type that holds all of its values exactly.
+    def pack(self, named: Mapping[str, AnyArray], rest: State | None = None) -> State:
+        """Flatten a model, in a type that holds all of its values exactly. What it leaves out is taken from `rest`.
 
         Raises:
             InvalidInputError: The names or shapes differ from the manifest's.
         """
-        self._check_matches(named)
-        moving = [tensor for tensor in self.tensors if tensor.name in self.spans]
-        types = {named[tensor.name].dtype.name for tensor in moving if tensor.role != "counter"}
-        widest = "float64" if "float64" in types else "float32"
-        common = types.pop() if len(types) == 1 and types <= set(FLOAT_TYPES) else widest
-        state = State(np.empty(self.size, numpy_type(common)), np.empty(self.counter_count, np.int64))
-        for tensor in moving:
-            vector = state.counters if tensor.role == "counter" else state.values
-            vector[self.spans[tensor.name]] = named[tensor.name].reshape(-1)
+        for name, values in named.items():
+            if name not in self._shapes:
+                raise InvalidInputError(f"tensor {name!r} is not part of the model")
+            if values.shape != (shape := self._shapes[name]):
+                raise InvalidInputError(f"tensor {name!r} has shape {list(values.shape)}, not {list(shape)}")
+        flat = {name: values.reshape(-1) for name, values in named.items()}
+        for tensor in self.moving:
+            if tensor.name not in flat:
+                if rest is None:
+                    raise InvalidInputError(f"tensor {tensor.name!r} is missing")
+                flat[tensor.name] = self._view(rest, tensor)
+        dtype = common_type(flat[tensor.name] for tensor in self.moving if tensor.role != "counter")
+        state = State(np.empty(self.size, dtype), np.empty(self.counter_count, np.int64))
+        for tensor in self.moving:
+            self._view(state, tensor)[:] = flat[tensor.name]
         return state
 
     def unpack(self, state: State, frozen: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
@@ -70,8 +80,7 @@ class Layout:
             if tensor.tied_to is not None:
                 named[tensor.name] = named[tensor.tied_to]
                 continue
-            vector = state.counters if tensor.role == "counter" else state.values
-            flat = frozen[tensor.name] if tensor.role == "frozen" else vector[self.spans[tensor.name]]
+            flat = frozen[tensor.name] if tensor.role == "frozen" else self._view(state, tensor)
             named[tensor.name] = np.array(flat, numpy_type(tensor.dtype)).reshape(tensor.shape)
         return named
 
@@ -82,18 +91,8 @@ class Layout:
                 start += tensor.size
         return start
 
-    def _check_matches(self, named: Mapping[str, AnyArray]) -> None:
-        known = {tensor.name: tensor for tensor in self.tensors}
-        for name, values in named.items():
-            if name not in known:
-                raise InvalidInputError(f"tensor {name!r} is not part of the model")
-            if values.shape != known[name].shape:
-                raise InvalidInputError(
-                    f"tensor {name!r} has shape {list(values.shape)}, not {list(known[name].shape)}"
-                )
-        for name in self.spans:
-            if name not in named:
-                raise InvalidInputError(f"tensor {name!r} is missing")
+    def _view(self, state: State, tensor: Tensor) -> AnyArray:
+        return (state.counters if tensor.role == "counter" else state.values)[self.spans[tensor.name]]
 
 
 def _check_manifest(tensors: Sequence[Tensor]) -> None:

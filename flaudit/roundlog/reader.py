@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from itertools import accumulate, chain
@@ -13,8 +14,8 @@ import numpy as np
 from flaudit.aggregation import Vector
 from flaudit.errors import InsufficientEvidenceError, RuleError
 from flaudit.roundlog import names
-from flaudit.roundlog.arrays import AnyArray
-from flaudit.roundlog.container import SALVAGE_ADVICE, Source
+from flaudit.roundlog.arrays import AnyArray, as_float32
+from flaudit.roundlog.container import SALVAGE_ADVICE
 from flaudit.roundlog.directory import DirectorySource
 from flaudit.roundlog.hdf5 import Hdf5Source
 from flaudit.roundlog.layout import State
@@ -51,7 +52,7 @@ class RoundLog:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self._verified, self.lists_clients_at_start = Checklist(), False
-        self.source: Source = DirectorySource(self.path) if self.path.is_dir() else Hdf5Source(self.path)
+        self.source = DirectorySource(self.path) if self.path.is_dir() else Hdf5Source(self.path)
         try:
             raw_run = self.source.record(names.RUN)
             if raw_run is None:
@@ -62,7 +63,7 @@ class RoundLog:
             head = self._read_chain(hashlib.sha256(raw_run).hexdigest())
             self.sealed = self._check_seal(head)
             # Callers allocate by the declared size, so first see that a model of that size exists.
-            start = members_of(self.rounds[min(self.rounds)])["model"]
+            start = members_of(self.rounds[self.checkpoints[0]])["model"]
             self.source.array(start.name, start.array)
         except BaseException:
             self.close()
@@ -81,7 +82,7 @@ class RoundLog:
 
     def checkpoint_before(self, number: int) -> int:
         """Return the last round before this one whose model is stored, or else the first round."""
-        return max((earlier for earlier in self.checkpoints if earlier < number), default=min(self.rounds))
+        return self.checkpoints[max(0, bisect_left(self.checkpoints, number) - 1)]
 
     def clients(self) -> list[str]:
         """Return everyone who was sampled, in order of first appearance."""
@@ -104,10 +105,10 @@ class RoundLog:
 
     def read(self, stored: Stored) -> AnyArray:
         """Return a read-only view of an array whose digest matches its record. It is hashed only the first time."""
-        if stored.name in self._verified:
-            return self.source.array(stored.name, stored.array)
-        values = stored.read(self.source)
-        self._verified.add(stored.name)
+        values = self.source.array(stored.name, stored.array)
+        if stored.name not in self._verified:
+            stored.checked(values)
+            self._verified.add(stored.name)
         return values
 
     def check(self, stored: Stored) -> None:
@@ -125,18 +126,18 @@ class RoundLog:
 
     def model(self, number: int) -> Vector:
         """Return the parameters and buffers of the global model after a round, as float32."""
-        return _as_float32(self.state(number).values)
+        return as_float32(self.state(number).values)
 
     def update(self, number: int, position: int) -> Vector:
         """Return the stored update of the participant at a position in a round's list, as float32."""
         if (stored := update_of(self.rounds[number], position)) is None:
             client = self.participant(number, position).client
             raise InsufficientEvidenceError(f"the update of client {client!r} in round {number} is not stored")
-        return _as_float32(self.read(stored))
+        return as_float32(self.read(stored))
 
     def aggregate(self, number: int) -> Vector:
         """Return a round's stored aggregate, as float32."""
-        return _as_float32(self.read(members_of(self.rounds[number])["aggregate"]))
+        return as_float32(self.read(members_of(self.rounds[number])["aggregate"]))
 
     def frozen(self) -> dict[str, AnyArray]:
         """Return the tensors that are stored once, by name."""
@@ -216,8 +217,3 @@ class RoundLog:
         if seal.sha256 != head:
             raise RuleError("RL-010", f"round {last}'s record was altered: it does not match the seal")
         return not seal.unfinished
-
-
-def _as_float32(values: AnyArray) -> Vector:
-    with np.errstate(over="ignore"):  # A float64 beyond range becomes infinite, and is reported as such.
-        return np.asarray(values, np.float32)

@@ -1,9 +1,10 @@
 """Replaying each round's aggregation, which must give the next global model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,16 +12,17 @@ import numpy as np
 from flaudit.aggregation import Aggregation, ServerOptimizer, Vector, combine, length, weighted_sum
 from flaudit.errors import RuleError
 from flaudit.roundlog.ahead import HashingAhead
-from flaudit.roundlog.arrays import AnyArray
+from flaudit.roundlog.arrays import ROUNDING, AnyArray, as_float32
 from flaudit.roundlog.direction import Directions, check_payload
+from flaudit.roundlog.intake import delta_of
 from flaudit.roundlog.layout import Layout
 from flaudit.roundlog.reader import RoundLog
 from flaudit.roundlog.schema import Round
 from flaudit.roundlog.stored import update_of
 from flaudit.support.progress import tracked
+from flaudit.support.wording import listed
 
-_FLOAT32 = float(np.finfo(np.float32).eps)
-_HALF_TYPES = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
+_FLOAT32 = ROUNDING["float32"]
 _FLOAT32_SLACK = 16 * _FLOAT32  # Servers sum in other orders, and from full weights.
 _SMALLEST = float(np.finfo(np.float32).smallest_subnormal)  # A model of zeros has no tolerance.
 _STEP_SLACK = 1e-3  # An optimizer's moments carry rounding errors from round to round.
@@ -30,8 +32,7 @@ _EXCERPT = 2**14
 
 def excerpt(vector: AnyArray) -> Vector:
     """Return a copy of evenly spaced coordinates, for a quick hint. Only `check_replay` settles anything."""
-    with np.errstate(over="ignore"):
-        return np.array(vector[:: len(vector) // _EXCERPT | 1], np.float32)  # An odd stride meets every column.
+    return as_float32(vector[:: len(vector) // _EXCERPT | 1]).copy()  # An odd stride meets every column.
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,7 @@ class Residual:
     @property
     def relative(self) -> float:
         """The distance as a share of the logged step, or of the tolerance if the model barely moved."""
-        scale = max(self.step, self.tolerance, _SMALLEST)
-        return self.distance / scale
+        return self.distance / max(self.step, self.tolerance, _SMALLEST)
 
     @property
     def passes(self) -> bool:
@@ -63,11 +63,14 @@ class Residual:
             f"{self.relative:.3g} times the round's step"
         )
 
-    def check(self) -> None:
-        """Refuse a round that its own updates do not explain."""
-        if not self.passes:
-            advice = "check the updates' sign, their weights, the round numbers and the server's rule"
-            raise RuleError("RL-016", f"{self.miss}; {advice}")
+
+class ReplayError(RuleError):
+    """A round's own updates do not explain its step."""
+
+    def __init__(self, residual: Residual) -> None:
+        advice = "check the updates' sign, their weights, the round numbers and the server's rule"
+        super().__init__("RL-016", f"{residual.miss}; {advice}")
+        self.residual, self.args = residual, (residual,)
 
 
 @dataclass(frozen=True)
@@ -91,12 +94,8 @@ class Replayed:
             (self.aligned, "could not be replayed, and were only checked to point along the global model's steps"),
             (self.unchecked, "could be neither replayed nor shown to point along the global model's steps"),
         )
-        said = [f"the updates of {_named(rounds)} {what}" for rounds, what in parts if rounds]
+        said = [f"the updates of round {listed([*map(str, rounds)], 1)} {what}" for rounds, what in parts if rounds]
         return "; ".join(said) or None
-
-
-def _named(rounds: Sequence[int]) -> str:
-    return f"round {rounds[0]}" + (f" and {len(rounds) - 1} more" if rounds[1:] else "")
 
 
 class Image(NamedTuple):
@@ -106,11 +105,13 @@ class Image(NamedTuple):
         update: Gives the update at a round and a position in its list.
         step: Gives a round's stored model minus the stored model before it.
         model_length: Gives the length of the parameters of a round's stored model.
+        model: Gives those parameters, if the map changes nothing.
     """
 
     update: Callable[[int, int], AnyArray]
     step: Callable[[int], Vector]
     model_length: Callable[[int], float]
+    model: Callable[[int], Vector] | None = None
 
 
 class Replay:
@@ -122,6 +123,7 @@ class Replay:
         self._last = first_round
         self._in_step = first_round == 0  # Whether the optimizer's moments are known.
 
+    @np.errstate(over="ignore", invalid="ignore")
     def residual(
         self,
         record: Round,
@@ -144,45 +146,38 @@ class Replay:
             None where the log cannot say: noise, an unknown rule, missing arrays, a model
             that is not finite, or enormous updates that cancel out.
         """
-        settings = self._settings
-        self._in_step &= record.round == self._last + 1 and record.has_all_updates
+        settings, senders, is_complete = self._settings, record.aggregated, record.has_all_updates
+        self._in_step &= record.round == self._last + 1 and is_complete
         self._last = record.round
-        if not (settings.can_replay and record.has_all_updates and (self._in_step or settings.optimizer == "sgd")):
+        if not (settings.can_replay and is_complete and (self._in_step or settings.optimizer == "sgd")):
             return None
-        weights = [sender.weight or 0.0 for _, sender in record.aggregated]
-        with np.errstate(over="ignore", invalid="ignore"):
-            aggregate = combine(settings, (update_at(at) for at, _ in record.aggregated), weights, self._size)
-            replayed = self._optimizer.step(aggregate) if weights else aggregate
-            if step is None or not np.isfinite(logged := length(step)):
-                return None
-            misses, precision = replayed - step, max(_FLOAT32, _precision(self._layout, record))
-            if model is not None:
-                misses = np.maximum(np.abs(misses) - precision * self._roundings(record, update_at, step, model), 0)
-                precision = _FLOAT32
-            # A server may add the updates up in the model's own type, and round each time.
-            tolerance = (precision * (1 + len(weights) / 4) + _FLOAT32_SLACK) * model_length + _STEP_SLACK * logged
-            residual = Residual(record.round, length(misses), logged, tolerance)
-        if residual.passes or not self._is_drowned(record, update_at, residual):
+        weights, positions = [sender.weight or 0.0 for _, sender in senders], [at for at, _ in senders]
+        aggregate = combine(settings, map(update_at, positions), weights, self._size)
+        replayed = self._optimizer.step(aggregate) if weights else aggregate
+        if step is None or not np.isfinite(logged := length(step)):
+            return None
+        misses, precision = replayed - step, _precision(self._layout, record)
+        if model is not None:
+            handled = weighted_sum(map(np.abs, map(update_at, positions)), map(abs, weights), self._size)
+            typical = length(model) / self._size**0.5  # For weights near zero, which may have been larger.
+            roundings = (len(weights) + 3) / 2 * (handled + np.abs(model) + np.abs(step)) + 2 * typical
+            allowed = precision * as_float32(roundings * np.maximum(1, self._optimizer.gain()))
+            misses, precision = np.maximum(np.abs(misses) - allowed, 0), _FLOAT32
+        # A server may add the updates up in the model's own type, and round each time.
+        tolerance = (precision * (1 + len(weights) / 4) + _FLOAT32_SLACK) * model_length + _STEP_SLACK * logged
+        residual = Residual(record.round, length(misses), logged, tolerance)
+        if residual.passes or not self._is_drowned(map(update_at, positions), weights, residual):
             return residual
         self._in_step = False
         return None
 
-    def _roundings(self, record: Round, update_at: Callable[[int], AnyArray], step: Vector, model: Vector) -> Vector:
-        """Return the most that rounding can add to each parameter, in units of the precision."""
-        weights = [abs(sender.weight or 0.0) for _, sender in record.aggregated]
-        handled = weighted_sum((np.abs(update_at(at)) for at, _ in record.aggregated), weights, self._size)
-        handled += np.abs(model) + np.abs(step)
-        typical = length(model) / self._size**0.5  # For weights near zero, which may have been larger.
-        bound = ((len(weights) + 3) / 2 * handled + 2 * typical) * np.maximum(1, self._optimizer.gain())
-        return np.asarray(bound, np.float32)
-
-    def _is_drowned(self, record: Round, update_at: Callable[[int], AnyArray], residual: Residual) -> bool:
+    def _is_drowned(self, updates: Iterable[AnyArray], weights: list[float], residual: Residual) -> bool:
         """Return whether enormous updates cancel out, so that the order of the sum decides what is left.
 
         Two clients could otherwise make any log invalid.
         """
         settings = self._settings
-        terms = (abs(sender.weight or 0.0) * length(_float32(update_at(at))) for at, sender in record.aggregated)
+        terms = (abs(weight) * length(as_float32(update)) for update, weight in zip(updates, weights, strict=True))
         reach = sum(terms) * settings.learning_rate
         rounding = _FLOAT32_SLACK * reach / (settings.epsilon if settings.optimizer == "adam" else 1)
         is_cancelled = settings.sums_updates and _CANCELLING * residual.step < reach < np.inf
@@ -198,113 +193,87 @@ def check_replay(log: RoundLog, last: int | None = None, image: Image | None = N
         image: Spares reading the arrays again where it settles the matter. It never refuses a log by itself.
 
     Raises:
-        RuleError: A round does not replay, or the updates clearly contradict the steps.
+        ReplayError: A round does not replay.
+        RuleError: The updates clearly contradict the steps.
     """
     numbers = [number for number in log.rounds if last is None or number <= last]
-    server, precisions = log.run.aggregation, (_precision(log.layout, log.rounds[number]) for number in numbers)
-    if image and (not server.can_replay or (server.is_linear and max(precisions) <= _FLOAT32)):
+    if image and (log.run.aggregation.is_linear or not log.run.aggregation.can_replay):
         with suppress(RuleError):
-            quick = _Pass(log, image).check(numbers)
-            if not quick.unchecked:
+            if not (quick := _replayed(log, numbers, image, numbers[-1])).unchecked:
                 return quick
-    return _Pass(log).check(numbers)
+    with HashingAhead(log) as ahead:
+        hashed = tracked(islice(ahead.rounds(), len(numbers)), "replaying", len(numbers))
+        return _replayed(log, hashed, _every_coordinate(log), numbers[-1])
 
 
-def replay_log(log: RoundLog) -> Iterator[tuple[int, Residual | None]]:
-    """Yield each round's number and residual, whether or not it passes. At the end, check the other rounds."""
-    replay = _Pass(log)
-    yield from replay.residuals(list(log.rounds))
-    replay.aligned_rounds()
+def _every_coordinate(log: RoundLog) -> Image:
+    count = log.layout.parameter_count
+
+    @lru_cache(2)
+    def model(number: int) -> Vector:
+        return log.model(number)[:count]
+
+    def update(number: int, position: int) -> AnyArray:
+        stored = update_of(log.rounds[number], position)  # In its stored type, so that nothing is copied.
+        return (log.read(stored) if stored else log.update(number, position))[:count]
+
+    def step(number: int) -> Vector:
+        start = model(log.checkpoint_before(number))
+        return delta_of(model(number), "weights", start)
+
+    return Image(update, step, lambda number: length(model(number)), model)
 
 
-class _Pass:
-    """One pass over a log, on an image or on every coordinate."""
+def _replayed(log: RoundLog, numbers: Iterable[int], image: Image, last: int) -> Replayed:
+    server, (before, *ends) = log.run.aggregation, log.checkpoints[:2]
+    if not ends or ends[0] > last:
+        return Replayed([], [], [number for number in numbers if log.rounds.outlines[number].stored])
+    replay = Replay(server, log.layout, before, len(image.step(ends[0])))
+    directions, earlier = Directions(is_noisy=bool(server.noise_std)), None
+    residuals, unreplayed = list[Residual](), list[int]()
+    for number in islice(numbers, 1, None):
+        record = log.rounds[number]
+        step = image.step(number) if record.model else None
+        is_single, is_half = step is not None and before == number - 1, _precision(log.layout, record) > _FLOAT32
+        if is_half and server.can_replay and image.model is None:
+            return Replayed([], [], [number])  # Only the coordinates themselves show how they were rounded.
+        residual = replay.residual(
+            record,
+            partial(image.update, number),
+            step if is_single else None,
+            image.model_length(number) if is_single else 0.0,
+            image.model(number) if is_single and is_half and image.model else None,
+        )
+        if residual and not residual.passes:
+            raise ReplayError(residual)
+        residuals += [residual] if residual else []
+        unreplayed += [number] if not residual and record.updates else []
+        if step is not None:
+            stretch = range(before + 1, number + 1)
+            # Rounding to 16 bits can hide a whole step from the replay.
+            if (residual is None or is_half) and _has_most_updates(log, stretch):
+                directions.add(stretch, _weighted_updates(log, stretch, image), step, earlier)
+            before, earlier = number, step
+    check_payload(log, [number for number in unreplayed if number <= before])
+    aligned = set(directions.aligned_rounds())
+    return Replayed(residuals, sorted(aligned.intersection(unreplayed)), sorted(set(unreplayed) - aligned))
 
-    def __init__(self, log: RoundLog, image: Image | None = None) -> None:
-        self._log, self._is_whole, self._count = log, image is None, log.layout.parameter_count
-        self._model = lru_cache(2)(lambda number: log.model(number)[: log.layout.parameter_count])
-        self._image = image or Image(self._update, self._step, lambda number: length(self._model(number)))
-        self._directions = Directions(is_noisy=bool(log.run.aggregation.noise_std))
-        self._open: list[int] = []  # Rounds with updates, and without a replay.
-        self._before = min(log.rounds)
 
-    def check(self, numbers: Sequence[int]) -> Replayed:
-        residuals = []
-        with HashingAhead(self._log, None if self._is_whole else 0) as ahead:
-            hashed = tracked(ahead.rounds(), "replaying", len(numbers)) if self._is_whole else numbers
-            for _, (_, residual) in zip(hashed, self.residuals(numbers), strict=False):
-                if residual is not None:
-                    residual.check()
-                    residuals.append(residual)
-        aligned = set(self.aligned_rounds())
-        return Replayed(residuals, sorted(aligned.intersection(self._open)), sorted(set(self._open) - aligned))
+def _has_most_updates(log: RoundLog, stretch: range) -> bool:
+    if not all(number in log.rounds and log.rounds.outlines[number].sampled is not None for number in stretch):
+        return False
+    stored = [bool(sender.update) for number in stretch for _, sender in log.rounds[number].aggregated]
+    return sum(stored) > len(stored) / 2
 
-    def aligned_rounds(self) -> list[int]:
-        check_payload(self._log, [number for number in self._open if number <= self._before])
-        return self._directions.aligned_rounds()
 
-    def residuals(self, numbers: Sequence[int]) -> Iterator[tuple[int, Residual | None]]:
-        log, image, (first, *later) = self._log, self._image, numbers
-        yield first, None
-        if (end := next((number for number in later if log.rounds[number].model), None)) is None:
-            self._open = [number for number in later if log.rounds[number].updates]
-            return
-        size = self._count if self._is_whole else len(image.step(end))
-        replay, earlier = Replay(log.run.aggregation, log.layout, first, size), None
-        for number in later:
-            record = log.rounds[number]
-            step = image.step(number) if record.model else None
-            is_single, is_half = (
-                step is not None and self._before == number - 1,
-                _precision(log.layout, record) > _FLOAT32,
-            )
-            residual = replay.residual(
-                record,
-                partial(image.update, number),
-                step if is_single else None,
-                image.model_length(number) if is_single else 0.0,
-                self._model(number) if is_single and is_half and self._is_whole else None,
-            )
-            if residual is None and record.updates:
-                self._open.append(number)
-            if step is not None:
-                if residual is None or is_half:  # Rounding to 16 bits can hide a whole step from the replay.
-                    self._compare(range(self._before + 1, number + 1), step, earlier)
-                self._before, earlier = number, step
-            yield number, residual
-
-    def _compare(self, numbers: range, step: Vector, earlier: Vector | None) -> None:
-        """Compare a stretch's step with its updates, if the log has most of them."""
-        rounds = self._log.rounds
-        if not all(number in rounds and rounds.outlines[number].sampled is not None for number in numbers):
-            return
-        stored = [bool(sender.update) for number in numbers for _, sender in rounds[number].aggregated]
-        if sum(stored) > len(stored) / 2:
-            updates = (
-                (sender.weight or 0.0, _float32(self._image.update(number, at)))
-                for number in numbers
-                for at, sender in rounds[number].aggregated
-                if sender.update
-            )
-            self._directions.add(numbers, updates, step, earlier)
-
-    def _update(self, number: int, position: int) -> AnyArray:
-        stored = update_of(self._log.rounds[number], position)  # In its stored type, so that nothing is copied.
-        return (self._log.read(stored) if stored else self._log.update(number, position))[: self._count]
-
-    def _step(self, number: int) -> Vector:
-        start = self._model(self._before)
-        with np.errstate(over="ignore", invalid="ignore"):
-            return self._model(number) - start
+def _weighted_updates(log: RoundLog, stretch: range, image: Image) -> Iterator[tuple[float, Vector]]:
+    for number in stretch:
+        for position, sender in log.rounds[number].aggregated:
+            if sender.update:
+                yield sender.weight or 0.0, as_float32(image.update(number, position))
 
 
 def _precision(layout: Layout, record: Round) -> float:
     """Return a round's precision. Checkpoints may be coarser than the manifest, but no single client decides that."""
-    sent = [_HALF_TYPES.get(sender.update.dtype, 0.0) for _, sender in record.aggregated if sender.update]
-    saved = _HALF_TYPES.get(record.model.dtype, 0.0) if record.model else 0.0
-    return max(layout.precision, saved, min(sent, default=0.0))
-
-
-def _float32(values: AnyArray) -> Vector:
-    with np.errstate(over="ignore"):
-        return np.asarray(values, np.float32)
+    sent = min((ROUNDING[sender.update.dtype] for _, sender in record.aggregated if sender.update), default=0.0)
+    return max(_FLOAT32, layout.precision, ROUNDING[record.model.dtype] if record.model else 0.0, sent)

@@ -68,13 +68,14 @@ def check_round(record: Round, layout: Layout, *, is_first: bool, version: str =
     if (record.counters and (record.counters.dtype, record.counters.shape)) != counters:
         raise RuleError("RL-012", f"{where}: a stored model comes with {layout.counter_count} int64 counters")
     participants = record.participants or ()
-    for client, count in Counter(entry.client for entry in participants).most_common(1):
-        if count > 1 and version == "1.0":
-            raise RuleError("RL-015", f"{where} lists client {client!r} {count} times, which version 1.0 forbids")
+    if version == "1.0":
+        for client, count in Counter(entry.client for entry in participants).items():
+            if count > 1:
+                raise RuleError("RL-015", f"{where} lists client {client!r} {count} times, which version 1.0 forbids")
     for entry in participants:
-        _check_vector(f"{where}, client {entry.client!r}", entry.update, layout.size)
+        _check_vector(sender := f"{where}, client {entry.client!r}", entry.update, layout.size)
         if problem := _problem(entry):
-            raise RuleError("RL-015", f"{where}, client {entry.client!r}: {problem}")
+            raise RuleError("RL-015", f"{sender}: {problem}")
 
 
 def _check_extents(run: Run) -> None:

@@ -1,12 +1,13 @@
 """The arrays that each record refers to, and which of them have been checked."""
 
+import hashlib
 import threading
 from typing import NamedTuple
 
 from flaudit.errors import RuleError
 from flaudit.roundlog import names
-from flaudit.roundlog.arrays import AnyArray, sha256_of
-from flaudit.roundlog.container import SALVAGE_ADVICE, Source
+from flaudit.roundlog.arrays import AnyArray, bytes_of
+from flaudit.roundlog.container import SALVAGE_ADVICE
 from flaudit.roundlog.schema import Array, Round, Run
 
 
@@ -17,10 +18,9 @@ class Stored(NamedTuple):
     array: Array
     place: str
 
-    def read(self, source: Source) -> AnyArray:
-        """Return a read-only view of the array, if it matches its digest."""
-        values = source.array(self.name, self.array)
-        if sha256_of(values) != self.array.sha256:
+    def checked(self, values: AnyArray) -> AnyArray:
+        """Return the values that a container holds under this name, if they match the digest."""
+        if hashlib.sha256(bytes_of(values)).hexdigest() != self.array.sha256:
             cause = f"{self.place} was altered: it does not match its SHA-256 digest"
             raise RuleError("RL-013", f"{cause}; {SALVAGE_ADVICE}")
         return values

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -14,7 +15,6 @@ from flaudit.aggregation import Aggregation
 from flaudit.errors import UsageError
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray, as_stored, describe
-from flaudit.roundlog.container import Sink
 from flaudit.roundlog.directory import DirectorySink
 from flaudit.roundlog.hdf5 import Hdf5Sink
 from flaudit.roundlog.layout import Layout, State
@@ -23,6 +23,8 @@ from flaudit.roundlog.schema import FORMAT, VERSION, Array, Participant, Preproc
 from flaudit.support.outputs import publishing
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
+Sink = DirectorySink | Hdf5Sink
+_WORTH_A_THREAD = 2**18  # Bytes.
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class LogWriter:
 
     def __init__(self, sink: Sink, layout: Layout, head: str, last: int | None, version: str = VERSION) -> None:
         self.layout, self.last, self.version = layout, last, version
-        self._sink, self._head = sink, head
+        self._sink, self._head, self._hashing = sink, head, ThreadPoolExecutor(1)
 
     @classmethod
     def start(cls, sink: Sink, preamble: Preamble) -> Self:
@@ -84,6 +86,10 @@ class LogWriter:
     def put_update(self, number: int, position: int, delta: AnyArray) -> Array:
         """Store an update, and return its description for the participant at that position."""
         return self._put(names.update(number, position), delta)
+
+    def read_update(self, number: int, position: int, described: Array) -> AnyArray:
+        """Read back an update of a round that has not been committed."""
+        return self._sink.array(names.update(number, position), described)
 
     def discard(self, number: int) -> None:
         """Remove what was stored for a round that has not been committed."""
@@ -135,8 +141,9 @@ class LogWriter:
 
     def _put(self, name: str, values: AnyArray) -> Array:
         stored = as_stored(values)
+        meanwhile = self._hashing.submit(describe, stored) if stored.nbytes > _WORTH_A_THREAD else None
         self._sink.put_array(name, stored)
-        return describe(stored)
+        return meanwhile.result() if meanwhile else describe(stored)
 
     def _chain(self, name: str, raw: bytes) -> None:
         self._sink.put_record(name, raw)
@@ -149,18 +156,15 @@ def check_log_name(path: Path) -> None:
         raise UsageError(f"a log cannot be written as {path.suffix}; end its name in .h5, or name a directory")
 
 
-@contextmanager
-def new_container(path: Path) -> Iterator[Sink]:
-    """Yield an HDF5 file, if the name ends like one, or else a directory. It appears only on success."""
-    kind = Hdf5Sink if path.suffix.lower() in HDF5_SUFFIXES else DirectorySink
-    with publishing(path) as partial, closing(kind(partial)) as sink:
-        yield sink
+def new_container(path: Path) -> closing[Sink]:
+    """Open a new HDF5 file, if the name ends like one, or else a directory."""
+    return closing(Hdf5Sink(path) if path.suffix.lower() in HDF5_SUFFIXES else DirectorySink(path))
 
 
 @contextmanager
 def create_log(path: Path, preamble: Preamble) -> Iterator[LogWriter]:
     """Yield a writer whose log appears at `path`, sealed, only if the block succeeds."""
-    with new_container(path) as sink:
+    with publishing(path) as partial, new_container(partial) as sink:
         writer = LogWriter.start(sink, preamble)
         yield writer
         writer.seal()

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+from flaudit.aggregation import ServerOptimizer, combine
 from flaudit.convert.run import convert
 from flaudit.convert.settings import Conversion
 from flaudit.errors import RuleError, UsageError
@@ -167,6 +168,38 @@ def test_tensor_that_one_client_omits_is_logged_as_the_server_took_it(result, st
     assert (replayed(), caplog.text) == ([1], "")
 
 
+@pytest.mark.parametrize(
+    ("server", "is_excluded"),
+    [
+        (Aggregation(optimizer="momentum", momentum=0.9, learning_rate=0.5), False),
+        (Aggregation(optimizer="adam", momentum=0.9, learning_rate=0.1), False),
+        (Aggregation(optimizer="adam", momentum=0.9, learning_rate=0.1), True),
+        (Aggregation(rule="median"), True),
+        (Aggregation(rule="trimmed-mean", trim=0.25), True),
+    ],
+)
+def test_tensor_that_is_weighted_apart_replays_under_any_rule(server, is_excluded, caplog):
+    rng, model = np.random.default_rng(0), {"body": np.ones(6, np.float32), "head": np.ones(3, np.float32)}
+    optimizers = {name: ServerOptimizer(server, len(values)) for name, values in model.items()}
+    with Recorder("log", aggregation=server) as recorder:
+        for omitting in (0, 2, 0, 1):
+            recorder.begin_round(model)
+            sent = [{name: rng.standard_normal(len(model[name]), np.float32) for name in model} for _ in range(4)]
+            for client, delta in enumerate(sent):
+                if client < omitting and not is_excluded:
+                    del delta["head"]
+                recorder.add_update(client, delta, payload="delta")
+            for name in ["body"] if is_excluded else model:
+                parts = [delta[name] for delta in sent if name in delta]
+                aggregate = combine(server, parts, [1 / len(parts)] * len(parts), len(parts[0]))
+                model[name] = model[name] + optimizers[name].step(aggregate)
+            recorder.end_round(model)
+    assert (replayed(), caplog.text) == ([1, 2, 3, 4], "")
+    with RoundLog("log") as log:
+        assert log.rounds[2].source["tensor_gains"] == {"head": 0 if is_excluded else 2}
+        np.testing.assert_array_equal(log.update(4, 3)[:6], sent[3]["body"])
+
+
 @pytest.mark.parametrize("result", [{"body": [1.0], "head": [1.0]}, {"body": [7.0], "head": [50.0]}])
 def test_updates_stay_as_sent_if_no_gain_explains_the_model(result, caplog):
     with Recorder("log") as recorder:
@@ -183,15 +216,15 @@ def test_updates_stay_as_sent_if_no_gain_explains_the_model(result, caplog):
     ("refused", "rounds"), [("update-1", [1, 3]), (".safetensors", [1]), ("", [1])], ids=["updates", "arrays", "all"]
 )
 def test_full_disk_leaves_a_marked_gap(monkeypatch, refused, rounds):
-    write = Path.write_bytes
+    open_file = Path.open
 
-    def fail_in_round_2(path, raw):
-        if "000002" in str(path) and refused in path.name:
-            write(path, raw[:5])
+    def fail_in_round_2(path, mode="r", *args, **kwargs):
+        if mode == "wb" and "000002" in str(path) and refused in path.name:
+            path.touch()
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write(path, raw)
+        return open_file(path, mode, *args, **kwargs)
 
-    monkeypatch.setattr(Path, "write_bytes", fail_in_round_2)
+    monkeypatch.setattr(Path, "open", fail_in_round_2)
     with Recorder("log") as recorder:
         train(recorder, 3)
     assert replayed() == rounds
