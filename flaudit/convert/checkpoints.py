@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from torch import nn
 
 from flaudit import __version__
 from flaudit.convert.contents import Checkpoint
@@ -19,8 +20,9 @@ from flaudit.model.adoption import preamble_at
 from flaudit.model.arrayfiles import load_arrays
 from flaudit.model.export import manifest_of
 from flaudit.model.factory import build_module
-from flaudit.model.fitting import check_repeatable, locally_trained, unwrapped
+from flaudit.model.fitting import check_repeatable, unwrapped
 from flaudit.model.huggingface import pretrained_in
+from flaudit.model.order import check_order
 from flaudit.model.parts import example_of
 from flaudit.roundlog import Layout, State, create_log
 from flaudit.roundlog.arrays import AnyArray
@@ -64,6 +66,8 @@ class CheckpointFolder:
         path = self.inventory.globals[self.inventory.rounds[0]]
         first = load_checkpoint(path, settings.key).arrays
         self._pretrained: PretrainedIntake | None = None
+        self._module: nn.Module | None = None
+        self._notes: list[str] = []  # For the first round.
         with _blaming(path):
             self.preamble, self._tensors = self._describe(first, [_folder_of(path), folder])
             first = self._trained(first, is_global=False)
@@ -74,13 +78,17 @@ class CheckpointFolder:
             found: held[0].name for found, held in match.items() if len(held) == 1 and found != held[0].name
         }:
             self.preamble.run.source["renamed"] = dict(renamed)
-        frozen = {tensor.name for tensor in self.layout.tensors if tensor.role == "frozen"}
-        self._local = locally_trained(self._tensors, frozen)
-        if self._local:
-            self.preamble.run.source[LOCAL_TENSORS] = [*self._local]
         self._intake = Intake(self.layout, self.preamble.frozen)
         self._parameters = {tensor.name for tensor in self.layout.tensors if tensor.role == "parameter"}
         self._has_counts = self._is_coarse = False  # What the clients' files turned out to hold.
+
+    def check_order(self) -> None:
+        """Refuse flat vectors that the model would read wrongly. This reads a few of the global models."""
+        paths, key = self.inventory.globals, self.settings.key
+        if self._module is not None and not check_order(
+            self._module, sorted(paths), lambda number: load_checkpoint(paths[number], key).arrays, self._example
+        ):
+            self._notes.append("the training is too short or noisy to confirm the order of the flat vectors' tensors")
 
     def readings(self) -> Iterator[Reading]:
         """Yield the likeliest reading, then each other one for which writing it gave grounds."""
@@ -108,9 +116,7 @@ class CheckpointFolder:
             for number in tracked(inventory.rounds, "converting", len(inventory.rounds)):
                 current, after = OpenRound(writer, rule, number), None
                 self._add_clients(current, before, reading)
-                if self._local and not latest:
-                    doubt = "a site's own values may give other answers"
-                    current.notes.append(f"the files lack {_some(self._local)}, taken from --model; {doubt}")
+                current.notes += [] if latest else self._notes
                 if number in inventory.globals:
                     after, lacking = self.model(number, latest)
                     current.notes += [f"the global model lacks {_some(lacking)}, taken as unchanged"] if lacking else []
@@ -182,13 +188,13 @@ class CheckpointFolder:
                     tensor.model_copy(update=narrow) if tensor.dtype == "float64" else tensor for tensor in tensors
                 ]
             return Preamble.without_module(tensors, **facts), tensors
-        module = unwrapped(build_module(settings.model))
-        named = under_own_names(first, tensors := manifest_of(module))
-        # A vector in another order would replay just as well, and give a scrambled model.
-        if len(first) == 1 and any(name.endswith("running_var") and (named[name] < 0).any() for name in named):
-            raise InvalidInputError("read in the order of the model's state_dict(), its vector has negative variances")
-        preamble = preamble_at(module, first, example_of(load_arrays(settings.example)), **facts)
-        check_repeatable(module, settings.model, preamble.frozen.keys() - named.keys())
+        self._module = module = unwrapped(build_module(settings.model))
+        self._example, tensors = example_of(load_arrays(settings.example)), manifest_of(module)
+        preamble = preamble_at(module, first, self._example, **facts)
+        check_repeatable(module, settings.model, preamble.frozen.keys() - under_own_names(first, tensors).keys())
+        if isinstance(local := preamble.run.source.get(LOCAL_TENSORS), list):
+            doubt = "a site's own values may give other answers"
+            self._notes.append(f"the files lack {_some(local)}, taken from --model; {doubt}")
         return preamble, tensors
 
 
@@ -202,7 +208,7 @@ def _is_widened(values: AnyArray) -> bool:
         return values.dtype != np.float64 or np.array_equal(values, values.astype(np.float32))
 
 
-def _some(names: Sequence[str]) -> str:
+def _some(names: Sequence[object]) -> str:
     return f"the tensor {listed([*map(repr, names)], 1)}"
 
 

@@ -72,10 +72,10 @@ class DirectorySource:
             # The library has checked that the one tensor ends the file.
             return mapped(file.fileno(), path.stat().st_size - byte_count(expected), expected)
 
-    def fingerprint(self) -> str:
-        """Return a text that changes whenever a file is written to or replaced."""
+    def fingerprint(self, within: str = "") -> str:
+        """Return a text that changes whenever a file, in the log or in one folder of it, is written to or replaced."""
         digest = hashlib.sha256()
-        for folder, folders, files in os.walk(self._root):
+        for folder, folders, files in os.walk(self._root / within):
             folders.sort()
             for name in [*folders, *sorted(files)]:
                 digest.update(f"{file_identity(Path(folder, name).lstat())}\n".encode())

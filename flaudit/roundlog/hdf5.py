@@ -91,8 +91,8 @@ class Hdf5Source:
             raise unlike_its_record(name, f"{found.dtype} {list(found.shape or ())}", expected)
         return mapped(self._raw.fileno(), _written(name, found), expected)
 
-    def fingerprint(self) -> str:
-        """Return a text that changes whenever the file is written to or replaced."""
+    def fingerprint(self, within: str = "") -> str:
+        """Return a text that changes whenever the file is written to or replaced, in whichever of its folders."""
         return file_identity(os.fstat(self._raw.fileno()))
 
     def close(self) -> None:
