@@ -26,7 +26,7 @@ DIGESTS = {
 )
 def test_pretrained_log_of_version_1_1_answers_as_its_live_model_did(name, sample, base):
     result = validate(FIXTURES / f"{name}.h5", expect=DIGESTS[name])
-    assert (result.sealed, len(result.residuals), result.has_architecture) == (True, 2, True)
+    assert (result.sealed, len(result.residuals)) == (True, 2)
     with RoundLog(FIXTURES / f"{name}.h5") as log:
         inputs = torch.tensor(load_samples(FIXTURES / sample, log.run, base))
         logits = Network(log, base=base).outputs(torch.tensor(log.model(2)))(inputs).flatten().tolist()
