@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from flaudit.roundlog.graph import RECURRENT_OPERATORS
 from flaudit.roundlog.schema import NO_GRAPH
 
 if TYPE_CHECKING:
+    from flaudit.model.huggingface.function import PretrainedFunction
     from flaudit.model.huggingface.text import Tokenizer
 
 _BATCH = 256
@@ -100,6 +101,11 @@ class Network:
         """Return the model with these weights as a function whose results are left as they are."""
         named = self._named(weights)
         return lambda inputs: self._forward(named, inputs).cpu()
+
+    def draft(self, weights: torch.Tensor, start: list[int], count: int) -> list[int]:
+        """Return a guess at up to so many greedy tokens of a Hugging Face model, which one run can then check."""
+        function = cast("PretrainedFunction", self._function)
+        return function.draft(self._named(weights), torch.tensor(start, device=self.device), count)
 
     def logits(self, weights: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
         """Return logits of shape (batch, classes), differentiable in the inputs and the parameters.

@@ -57,6 +57,15 @@ def test_16_bit_base_computes_in_float32_and_no_wide_copy_is_kept(site, kind, ad
     assert kept[0][torch.float32] - kept[1][torch.float32] == kept[1][torch.bfloat16] > 1000
 
 
+def test_draft_is_the_greedy_reply(site):
+    site.federate(model := site.build("gpt2"))
+    site.convert()
+    network, weights = opened(site)
+    expected = model.generate(input_ids=torch.tensor([[5, 6, 7]]), max_new_tokens=12, do_sample=False)[0, 3:].tolist()
+    assert len(set(expected)) > 2
+    assert network.draft(weights, [5, 6, 7], 12) == expected
+
+
 def test_digest_is_that_of_the_float32_values():
     matrix = torch.randn(300, 200).half().T
     assert digests_of({"a": matrix}) == {"a": hashlib.sha256(matrix.float().numpy().tobytes()).hexdigest()}

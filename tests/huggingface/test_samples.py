@@ -39,7 +39,7 @@ def test_text_is_taken_whole_or_refused(site):
         ("x.txt", "a " * 23, "25 tokens, and the limit for this model is 24"),
         ("x.txt", "a" * 300_000, "larger than the limit"),
         ("x.txt", " \n", "holds no text"),
-        ("x.json", {"text": "a", "image": "b"}, "must hold a list of messages"),
+        ("x.json", {"text": "a", "image": "b"}, "must hold only a list of messages"),
         ("x.json", '{"text": "\\ud800"}', "not JSON"),
     ]:
         with pytest.raises(InvalidInputError, match=cause):

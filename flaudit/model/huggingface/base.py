@@ -47,7 +47,7 @@ def require_base(given: str | None, name: str | None, revision: str | None = Non
         raise InsufficientEvidenceError("the checkpoints need a base model, and name none; pass its folder as --base")
     advice = "pass the base's folder as --base"
     if _HUB_NAME.fullmatch(wanted):
-        pinned = f" --revision {revision}" if revision and _REVISION.fullmatch(revision) else ""
+        pinned = f" --revision {revision}" if wanted == name and revision and _REVISION.fullmatch(revision) else ""
         advice = f"flaudit never downloads one. If you trust the name, run `hf download {wanted}{pinned}`; or {advice}"
     raise InsufficientEvidenceError(
         f"the base model {wanted!r} is neither a folder with a {CONFIG} nor in the local Hugging Face cache; {advice}"

@@ -11,7 +11,7 @@ from flaudit.errors import InsufficientEvidenceError, InvalidInputError
 from flaudit.model.factory import build_module
 from flaudit.model.huggingface.architecture import Architecture
 from flaudit.model.huggingface.base import digests_of, read_weights, require_base
-from flaudit.model.huggingface.rows import MASKED, as_rows
+from flaudit.model.huggingface.rows import MASKED, as_rows, end_tokens
 from flaudit.model.huggingface.widening import widened
 from flaudit.model.interpreter import Tensors, check_machine
 from flaudit.roundlog.schema import Base, Pretrained, Run
@@ -60,7 +60,7 @@ class PretrainedFunction:
 
     def __call__(self, tensors: Tensors, inputs: torch.Tensor) -> torch.Tensor:
         """Return the logits."""
-        named = self._base | {key: tensors[name] for key, name in self._sources.items()}
+        named = self._named(tensors)
         if not self._described.reads_text:
             return self._logits(named, pixel_values=inputs)
         rows = as_rows(inputs, self._described)
@@ -68,6 +68,20 @@ class PretrainedFunction:
             return torch.cat(list(self._classified(named, rows)))
         replies = [self._replied(named, *row[:, row[0] != MASKED]) for row in rows]
         return replies[0][None] if len(replies) == 1 else torch.nn.utils.rnn.pad_sequence(replies, batch_first=True)
+
+    def draft(self, tensors: Tensors, start: torch.Tensor, count: int) -> list[int]:
+        """Return a guess at a decoder's next greedy tokens. Kept keys and values make it quick, but round otherwise."""
+        named, given, cache, tokens = self._named(tensors), start[None], None, list[int]()
+        for _ in range(count if self._described.head == "causal-lm" else 0):
+            output = self._run(named, input_ids=given, cache=cache, use_cache=True, logits_to_keep=1)
+            given, cache = output.logits[:, -1:].argmax(dim=2), output.cache
+            tokens.append(int(given))
+            if tokens[-1] in end_tokens(self._described):
+                break
+        return tokens
+
+    def _named(self, tensors: Tensors) -> Tensors:
+        return self._base | {key: tensors[name] for key, name in self._sources.items()}
 
     def _classified(self, named: Tensors, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         config = self._module.config
@@ -98,11 +112,15 @@ class PretrainedFunction:
         )[0]
 
     def _logits(self, named: Tensors, **inputs: Any) -> torch.Tensor:
+        logits: torch.Tensor = self._run(named, **inputs).logits
+        return logits
+
+    def _run(self, named: Tensors, **inputs: Any) -> Any:
         # A functional call swaps the module's tensors while it runs. The module has no weights, so a copy is small.
         if not hasattr(self._own_thread, "module"):
             self._own_thread.module = copy.deepcopy(self._module)
         try:
-            output = torch.func.functional_call(self._own_thread.module, dict(named), (), inputs, tie_weights=False)
+            return torch.func.functional_call(self._own_thread.module, dict(named), (), inputs, tie_weights=False)
         except Exception as error:  # A configuration that builds may still fail in any way.
             check_machine(error)
             name = f"the log's {type(self._module).__name__}"
@@ -112,8 +130,6 @@ class PretrainedFunction:
                     "convert it with --model and --example, beside the versions that trained it"
                 ) from error
             raise InvalidInputError(f"{name} fails on the input: {error}") from error
-        logits: torch.Tensor = output.logits
-        return logits
 
     def _checked_base(self, base: Base, given: str | None, factory: str | None) -> Mapping[str, torch.Tensor]:
         if factory is not None and given is None:

@@ -55,7 +55,8 @@ class PretrainedIntake:
         self._architecture = architecture = Architecture(described)
         known = architecture.without_prefix(first)
         if stray := next((name for name in first if name not in known), None):
-            raise InvalidInputError(f"tensor {stray!r} is not part of a {type(architecture.module).__name__}")
+            cause = "" if origin.is_own_config else f", which the base {origin.base_name!r} is; is that the right base?"
+            raise InvalidInputError(f"tensor {stray!r} is not part of a {type(architecture.module).__name__}{cause}")
         given = {own: first[name] for name, (_, own) in known.items()}
         if lora is not None:
             architecture.add_adapter(lora, given)

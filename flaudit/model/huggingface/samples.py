@@ -36,7 +36,7 @@ def load_text(path: Path, described: Pretrained, base: str | None) -> AnyArray:
             row = np.stack([np.concatenate(ids), np.repeat(range(len(ids)), [*map(len, ids)])])
         case _:
             raise InvalidInputError(
-                f"the sample {path} must hold a list of messages, each with a role and a content, "
+                f"the sample {path} must hold only a list of messages, each with a role and a text as its content, "
                 "or for a classifier an object with a text and a text_pair"
             )
     return checked_rows(row[None], described, f"the sample {path}")
