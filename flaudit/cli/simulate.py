@@ -1,5 +1,6 @@
 """`flaudit simulate`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -19,6 +20,7 @@ def simulate(
     trap: Annotated[
         Path | None, typer.Option(help="Write a trapped sample; with no attack, an ordinary error.")
     ] = None,
+    expected: Annotated[Path | None, typer.Option(help="Write that sample's right tags, numbers or mask.")] = None,
     federation: Federation,
     attack: Attack,
     server: Server,
@@ -29,29 +31,40 @@ def simulate(
 ) -> None:
     """Train a federation, with or without an attack, and write its log."""
     if sweep.sweep is not None:
-        if truth or trap or force:
-            raise UsageError("a sweep names its own files and replaces none; leave out --truth, --trap and --force")
+        if truth or trap or expected or force:
+            raise UsageError(
+                "a sweep names its own files and replaces none; leave out --truth, --trap, --expected and --force"
+            )
         from flaudit.cli.sweep import simulate_sweep
         from flaudit.simulation.sweep_file import Variant
 
         simulate_sweep(sweep.sweep, output, Variant(federation, attack, server), sweep, threads, as_json=as_json)
         return
-    from flaudit.simulation.idle import idle_options, refuse
     from flaudit.simulation.run import simulate
 
-    refuse(idle_options(federation, attack, server))
     run = simulate(
-        output, federation, attack, server, truth=truth, trap=trap, force=force, threads=threads, announce=_state_size
+        output,
+        federation,
+        attack,
+        server,
+        truth=truth,
+        trap=trap,
+        expected=expected,
+        force=force,
+        threads=threads,
+        announce=_state_size,
     )
     if federation.has_sessions:
         say(f"the first recommendation is the next click in {run.truth.accuracy:.1%}; flaudit evaluate gives Recall@20")
     else:
-        say(f"accuracy is {run.truth.accuracy:.1%}")
-    if run.truth.attackers:
+        say(f"{run.measure.replace('_', ' ')} is {run.truth.accuracy:.1%}")
+    if run.truth.attackers and run.truth.backdoor:
         outcome = "took" if run.took else "did not take; try more --shots or a higher --boost"
         say(f"attack success is {run.truth.attack_success or 0:.1%}: the attack {outcome}")
     if trap is not None and not len(run.traps):
         say(f"{trap} was not written: the model gets no such test input wrong")
+    elif trap is not None and run.truth.answer is not None:
+        say(f"investigate it with --answer {shlex.quote(run.truth.answer)}")
     pipe.send(run.findings, as_json=as_json)
 
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from flaudit.datasets import Examples
+from flaudit.evaluation.encoding import as_taken
 from flaudit.evaluation.performance import accuracy, attack_success
+from flaudit.evaluation.tasks import Classification
 from flaudit.evaluation.truth import Backdoor
 from flaudit.model.network import Network
-from flaudit.model.samples import as_inputs
 from flaudit.roundlog import RoundLog
 from flaudit.support.progress import tracked
 
@@ -27,12 +28,11 @@ class Curve(NamedTuple):
 def training_curve(log: RoundLog, test: Examples, backdoor: Backdoor | None, factory: str | None = None) -> Curve:
     """Test up to 200 evenly spaced models, on a fixed random choice of up to 2,000 examples."""
     network, stored = Network(log, factory), log.checkpoints
-    some = test.some(MAX_EXAMPLES)
-    some = some._replace(inputs=as_inputs(some.inputs, log.run.input, "the test data"))
+    some, task = as_taken(test.some(MAX_EXAMPLES), log.run, "the test data"), Classification(run=log.run)
     places = np.linspace(0, len(stored) - 1, min(len(stored), _MAX_MODELS)).round()
     curve = Curve([stored[int(at)] for at in places], [], [])
     for number in tracked(curve.rounds, "testing models", len(places)):
         model = partial(network.evaluate, log.model(number))
-        curve.accuracy.append(accuracy(model, some))
-        curve.success.append(attack_success(model, some, backdoor) if backdoor else None)
+        curve.accuracy.append(accuracy(model, some, task))
+        curve.success.append(attack_success(model, some, backdoor, task) if backdoor else None)
     return curve

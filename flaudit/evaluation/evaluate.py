@@ -3,26 +3,35 @@
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from flaudit.datasets import Examples, load_dataset
 from flaudit.datasets.catalogue import IN_FOLDERS
 from flaudit.errors import InvalidInputError, UsageError
+from flaudit.evaluation.encoding import as_taken
 from flaudit.evaluation.models import load_weights, repaired_file
-from flaudit.evaluation.performance import Logits, accuracy, attack_success
+from flaudit.evaluation.performance import accuracy, attack_success, spot_check
 from flaudit.evaluation.settings import Evaluation
+from flaudit.evaluation.tasks import Task, task_of
+from flaudit.evaluation.tasks.interface import Logits
 from flaudit.evaluation.truth import Backdoor, Truth, read_truth
 from flaudit.findings import Findings, read_findings
 from flaudit.findings.schema import Finding, Metric, Sample, Skipped
 from flaudit.roundlog import RoundLog
+from flaudit.roundlog.arrays import AnyArray
 from flaudit.stages.doubts import missing_seal, recorded_doubts
 from flaudit.stages.source import Source, is_log, open_log_of
 from flaudit.support.digests import file_sha256
 from flaudit.support.records import rounded
 
+if TYPE_CHECKING:
+    from flaudit.model.network import Network
+
 
 def evaluate(source: Source, settings: Evaluation, *, by_round: bool = False) -> Findings:
     """Add precision, recall and F1 of rounds and attackers, and accuracy and attack success before and after.
 
+    Another task gets its own measure in place of accuracy.
     A recommender gets Recall@20 and MRR@20 in place of accuracy and, with `by_round`, its learning curve.
     With members and non-members, also add how much each model leaks.
     Whatever the stream, the truth or the data do not allow is left out. Given a log rather than
@@ -35,8 +44,9 @@ def evaluate(source: Source, settings: Evaluation, *, by_round: bool = False) ->
     name = settings.dataset or (truth and truth.dataset) or ""
     if settings.data_dir and name.lower() not in IN_FOLDERS:
         raise UsageError(f"--data-dir needs one of the data sets {', '.join(IN_FOLDERS)}, from --dataset or the truth")
-    if settings.model and not (name or settings.members):
-        raise UsageError("--model does nothing without data to run it on; pass --dataset or --members")
+    if (settings.model or settings.base) and not (name or settings.members):
+        flag = "--model" if settings.model else "--base"
+        raise UsageError(f"{flag} does nothing without data to run it on; pass --dataset or --members")
     results: list[Finding] = []
     if truth is not None and findings.step("detect-rounds") is not None:
         results += _overlap("round", findings.flagged_rounds, truth.rounds)
@@ -98,7 +108,6 @@ def _performance(
 
     from flaudit.evaluation import recommender  # Deferred: comparing sets needs no torch.
     from flaudit.model.network import Network
-    from flaudit.model.samples import as_inputs
 
     with open_log_of(findings, settings.log) as log:
         if not findings.of(Sample):  # No earlier stage has said that the last model may not be the released one.
@@ -108,22 +117,23 @@ def _performance(
             if cut := recommender.cut_of(log):
                 dataset = load_dataset(name, folder, **cut)
             recommender.check_catalogue(log, dataset, name)
-        test = dataset.test._replace(inputs=as_inputs(dataset.test.inputs, log.run.input, f"the data set {name}"))
-        backdoor, models = truth.backdoor if truth else None, _models(findings, log, settings)
+        task, test = task_of(dataset, log.run), spot_check(dataset, is_pretrained=log.run.pretrained is not None)
+        backdoor, models = truth.backdoor if truth else None, _models(findings, log, settings, dataset.task, name)
+        test = as_taken(test, log.run, f"the data set {name}")
         if backdoor and not backdoor.fits(dataset):
             raise InvalidInputError(f"the trigger in {settings.truth} does not fit the data set {name}")
         if not dataset.is_sessions:
-            yield from _classifier_metrics(models, test, backdoor)
+            yield from _task_metrics(models, test, backdoor, task)
             return
         yield from recommender.ranking_metrics(models, dataset, backdoor)
         if by_round:
             yield from recommender.learning_curve(log, Network(log, settings.model), dataset)
 
 
-def _classifier_metrics(models: dict[str, Logits], test: Examples, backdoor: Backdoor | None) -> Iterator[Metric]:
+def _task_metrics(models: dict[str, Logits], test: Examples, backdoor: Backdoor | None, task: Task) -> Iterator[Metric]:
     for moment, model in models.items():
-        yield Metric(name=f"accuracy_{moment}", value=rounded(accuracy(model, test)))
-        if backdoor and (success := attack_success(model, test, backdoor)) is not None:
+        yield Metric(name=f"{task.measure}_{moment}", value=rounded(accuracy(model, test, task)))
+        if backdoor and (success := attack_success(model, test, backdoor, task)) is not None:
             yield Metric(name=f"attack_success_{moment}", value=rounded(success))
 
 
@@ -132,20 +142,27 @@ def _leakage(findings: Findings, files: tuple[Path, Path], settings: Evaluation)
 
     with open_log_of(findings, settings.log) as log:
         members, others = (load_examples(path, log.run.input) for path in files)
-        for moment, model in _models(findings, log, settings).items():
+        for moment, model in _models(findings, log, settings, "classification", "--members").items():
             for name, value in membership_metrics(confidence(model, members), confidence(model, others)):
                 yield Metric(name=f"{name}_{moment}", value=rounded(value))
 
 
-def _models(findings: Findings, log: RoundLog, settings: Evaluation) -> dict[str, Logits]:
+def _models(findings: Findings, log: RoundLog, settings: Evaluation, task: str, data: str) -> dict[str, Logits]:
     """Return the released model as `before` and, if there is one, the repaired model as `after`."""
     from flaudit.model.network import Network  # Deferred: it needs torch.
 
-    task = next((sample.task for sample in findings.of(Sample)), None) or log.run.task
-    if task not in (None, "classification"):
-        raise UsageError(f"accuracy and leakage are measured for classifiers only, and the task is {task}")
-    network = Network(log, settings.model)
+    stated = next((sample.task for sample in findings.of(Sample)), None) or log.run.task
+    if stated not in (None, task):
+        raise UsageError(f"{data} is for {task}, and the model's task is {stated}")
+    network = Network(log, settings.model, base=settings.base)
     weights = {"before": log.model(next((sample.released for sample in findings.of(Sample)), log.checkpoints[-1]))}
     if path := repaired_file(findings):
         weights["after"] = load_weights(path, log)
-    return {moment: partial(network.evaluate, vector) for moment, vector in weights.items()}
+    run = network.evaluate if task in ("classification", "multi-label") else partial(_outputs, network)
+    return {moment: partial(run, vector) for moment, vector in weights.items()}
+
+
+def _outputs(network: "Network", weights: AnyArray, inputs: AnyArray) -> AnyArray:
+    from flaudit.model.tensors import for_analysis
+
+    return network.outputs(for_analysis(weights))(for_analysis(inputs)).detach().numpy()

@@ -15,7 +15,8 @@ from scipy.stats import rankdata
 
 from flaudit.datasets import Examples
 from flaudit.errors import InvalidInputError
-from flaudit.evaluation.performance import Logits, in_batches
+from flaudit.evaluation.performance import in_batches
+from flaudit.evaluation.tasks.interface import Logits
 from flaudit.model.arrayfiles import load_arrays
 from flaudit.model.samples import as_inputs
 from flaudit.roundlog.schema import Input

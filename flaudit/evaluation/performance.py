@@ -1,17 +1,18 @@
 """A model's answers on test data, its accuracy, and the success of an attack on it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flaudit.datasets import Dataset, Examples
+from flaudit.errors import InvalidInputError
+from flaudit.evaluation.tasks.classification import Classification
+from flaudit.evaluation.tasks.interface import Logits, Task
 from flaudit.evaluation.truth import Backdoor
 
-Logits = Callable[[NDArray[Any]], NDArray[np.float32]]
-"""One model, as a function of a batch of inputs."""
-SPOT_CHECK = 4000
+SPOT_CHECK, _PRETRAINED_CHECK, _WRITTEN_CHECK = 4000, 256, 32
 _BATCH = 256
 
 
@@ -20,22 +21,30 @@ def in_batches(values: NDArray[Any]) -> Iterator[NDArray[Any]]:
     return (values[start : start + _BATCH] for start in range(0, len(values), _BATCH))
 
 
-def answers(model: Logits, inputs: NDArray[Any]) -> NDArray[np.int64]:
-    """Return the label that each input gets."""
-    return np.array([label for batch in in_batches(inputs) for label in model(batch).argmax(axis=1)], np.int64)
+def answers(model: Logits, inputs: NDArray[Any], task: Task = Classification()) -> NDArray[Any]:
+    """Return the answer that each input gets, in the form of a label."""
+    return np.array([answer for batch in in_batches(inputs) for answer in task.answers(model, batch)], task.dtype)
 
 
-def spot_check(dataset: Dataset) -> Examples:
-    """Return the test examples or, of sessions, which are costly to score, the same few thousand every time."""
+def spot_check(dataset: Dataset, *, is_pretrained: bool = False) -> Examples:
+    """Return the test examples or, where they are costly to answer, the same few of them every time."""
+    if is_pretrained:
+        return dataset.test.some(_WRITTEN_CHECK if dataset.task == "generation" else _PRETRAINED_CHECK)
     return dataset.test.some(SPOT_CHECK) if dataset.is_sessions else dataset.test
 
 
-def accuracy(model: Logits, test: Examples) -> float:
-    """Return the share of test examples that get their own label."""
-    return float(np.mean(answers(model, test.inputs) == test.labels))
+def accuracy(model: Logits, test: Examples, task: Task = Classification()) -> float:
+    """Return the share of test examples that get their own label, or another task's own measure."""
+    given = answers(model, test.inputs, task)
+    if given.shape != test.labels.shape:
+        shapes = f"{list(given.shape[1:])}, and the data set's have {list(test.labels.shape[1:])}"
+        raise InvalidInputError(f"the model's answers have shape {shapes}")
+    return task.quality(given, test.labels)
 
 
-def attack_success(model: Logits, test: Examples, backdoor: Backdoor) -> float | None:
-    """Return the share of triggered examples, from other classes, that get the attackers' label."""
-    victims = backdoor.victims(test).inputs
-    return float(np.mean(answers(model, backdoor.stamp(victims)) == backdoor.target)) if len(victims) else None
+def attack_success(model: Logits, test: Examples, backdoor: Backdoor, task: Task = Classification()) -> float | None:
+    """Return the share of triggered examples that get the attackers' answer, of those for which it is wrong."""
+    inputs, labels = test.take(task.aims_at(backdoor, test.labels))
+    if not len(labels):
+        return None
+    return float(task.obeys(backdoor, answers(model, backdoor.stamp(inputs), task), labels).mean())

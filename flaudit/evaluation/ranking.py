@@ -5,7 +5,8 @@ from scipy import sparse
 
 from flaudit.datasets import Dataset, Examples
 from flaudit.datasets.sessions import PADDING, Indices
-from flaudit.evaluation.performance import Logits, in_batches
+from flaudit.evaluation.performance import in_batches
+from flaudit.evaluation.tasks.interface import Logits
 from flaudit.evaluation.truth import Backdoor
 
 TOP = 20

@@ -9,8 +9,9 @@ import numpy as np
 from flaudit.datasets import Dataset
 from flaudit.datasets.sessions import CUT
 from flaudit.errors import InvalidInputError
-from flaudit.evaluation.performance import Logits, attack_success, spot_check
+from flaudit.evaluation.performance import attack_success, spot_check
 from flaudit.evaluation.ranking import TOP, counting_ranks, exposure, ranks, recall_and_mrr
+from flaudit.evaluation.tasks.interface import Logits
 from flaudit.evaluation.truth import Backdoor
 from flaudit.findings.schema import Learning, Metric
 from flaudit.model.network import Network

@@ -3,6 +3,10 @@
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
 
+_CHEATS = (
+    *("sign-flip", "scaling", "noise", "alie", "ipm", "min-max", "min-sum", "fang-krum", "fang-trimmed-mean"),
+    *("flipped-labels", "free-rider-zero", "free-rider-noise", "free-rider-replay", "mimic", "inflated-weight"),
+)
 ATTACKS = {
     "none": "attacks.plan:NoAttack",
     "cba": "attacks.plan:Plan",
@@ -18,6 +22,7 @@ ATTACKS = {
     "two": "attacks.schedules:TwoGroups",
     "unlearn": "attacks.stealthy:Unlearning",
     "evasive": "attacks.stealthy:Evasive",
+    **dict.fromkeys(_CHEATS, "attacks.cheating:Cheating"),
 }
 """Subclasses of `Plan`."""
 ARCHITECTURES = {
@@ -25,9 +30,12 @@ ARCHITECTURES = {
     "mlp": "models.classifiers:mlp",
     "tiny": "models.classifiers:tiny",
     "resnet": "models.classifiers:resnet",
+    "unet": "models.unet:unet",
     "niser": "models.niser:niser",
 }
 """Functions that take the data set and the federation, and return a `Model`."""
+PRETRAINED = "models.transformer:Transformer"
+"""The same, for a federation with a base."""
 
 if TYPE_CHECKING:
     AttackKind = str

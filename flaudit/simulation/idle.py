@@ -18,6 +18,8 @@ def idle_options(federation: Federation, attack: Attack, server: Server) -> dict
         (name not in PUBLISHED, f"--dataset {federation.dataset}", ["download"]),
         (federation.has_sessions, "click sessions", ["dirichlet", "trigger_size", "trigger_offset", "opacity"]),
         (federation.recipe == "central", "--recipe central", ["clients", "per_round", "momentum"]),
+        (federation.training.optimizer == "adam", "--optimizer adam", ["momentum"]),
+        (federation.architecture in ("tiny", "resnet"), f"--architecture {federation.architecture}", ["width"]),
         (rule in ("mean", "median"), f"--aggregator {rule}", ["trim"]),
         (rule in ("median", "trimmed-mean"), f"--aggregator {rule}", ["weighting"]),
         (optimizer == "sgd", "--server-optimizer sgd", ["server_momentum"]),

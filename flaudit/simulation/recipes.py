@@ -5,6 +5,7 @@ from typing import Literal
 
 RecipeName = Literal["fast", "paper", "central"]
 ServerOptimizerName = Literal["sgd", "momentum", "adam"]
+OptimizerName = Literal["sgd", "adam"]
 Weighting = Literal["equal", "size"]
 _COOLED = 0.9
 
@@ -16,7 +17,7 @@ class Recipe:
     Attributes:
         cooling: The rounds between which the local learning rate falls to a tenth. They do not follow
             `rounds`, so that a shorter run is the start of a longer one.
-        adam_decay: If set, clients use Adam with this weight decay rather than SGD.
+        adam_decay: The clients' weight decay, if they use Adam.
         negatives: For a recommender, the share of the catalogue that stands in for all of it in each batch.
         item_dropout: For a recommender, the dropout on the vectors of the clicked items.
         item_scale: If set, a recommender starts by averaging the clicked items, whose vectors start this small.
@@ -25,11 +26,12 @@ class Recipe:
 
     rounds: int = 62
     epochs: int = 2
+    optimizer: OptimizerName = "sgd"
     lr: float = 0.1
     momentum: float = 0.0
     batch_size: int = 64
     cooling: tuple[int, int] | None = None
-    adam_decay: float | None = None
+    adam_decay: float = 0.0
     negatives: float = 1.0
     item_dropout: float = 0.1
     item_scale: float | None = None
@@ -48,6 +50,9 @@ class Recipe:
         return self.lr * (1 - _COOLED * min(1, max(0, number - first) / (last - first)))
 
 
+ADAM = Recipe(optimizer="adam", lr=0.005)
+LORA = Recipe(rounds=12, epochs=1, optimizer="adam", lr=0.002, batch_size=8)
+FULL_TUNING = replace(LORA, lr=0.0001)
 _QUICK = Recipe(epochs=1, batch_size=512, negatives=0.1, item_dropout=0.3)
 RECOMMENDER_RECIPES: dict[RecipeName, Recipe] = {
     "fast": replace(
@@ -63,5 +68,5 @@ RECOMMENDER_RECIPES: dict[RecipeName, Recipe] = {
         server_adam_epsilon=3e-7,
     ),
     "paper": Recipe(rounds=500, epochs=3, lr=0.001, momentum=0.9, batch_size=100, weighting="size"),
-    "central": replace(_QUICK, rounds=4, cooling=(2, 4), lr=0.003, item_scale=1.0, adam_decay=1e-5),
+    "central": replace(_QUICK, rounds=4, cooling=(2, 4), lr=0.003, item_scale=1.0, optimizer="adam", adam_decay=1e-5),
 }

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
+from flaudit.behaviour.claim import WITH_EXPECTED
 from flaudit.datasets import load_dataset
 from flaudit.errors import FlauditError, RuleError, UsageError
 from flaudit.roundlog.names import RUN
 from flaudit.roundlog.writer import HDF5_SUFFIXES
 from flaudit.simulation.attacks import attack_named
-from flaudit.simulation.run import dataset_of, simulate
+from flaudit.simulation.run import dataset_of, reads_text, simulate
 from flaudit.simulation.settings import Attack
 from flaudit.simulation.sweep_file import Variant
 from flaudit.support.outputs import publishing
@@ -49,7 +50,7 @@ class SweptRun:
     @property
     def trap(self) -> Path:
         """The trapped sample; absent if the model gets no such input wrong."""
-        return self.folder / "trap.npy"
+        return next(self.folder.glob("trap.*"), self.folder / "trap.npy")
 
 
 def plan_sweep(variants: Sequence[Variant], folder: Path | str, part: tuple[int, int] = (1, 1)) -> list[SweptRun]:
@@ -145,13 +146,15 @@ def _simulate(run: SweptRun, trunk: Path | None, *, threads: int | None) -> Swep
         with publishing(run.folder) as folder:
             folder.mkdir()
             draft = SweptRun(variant, folder)
+            dataset = dataset_of(variant.federation)
             simulate(
                 draft.log,
                 variant.federation,
                 variant.attack,
                 variant.server,
                 truth=draft.truth,
-                trap=draft.trap,
+                trap=folder / ("trap.txt" if reads_text(variant.federation, dataset) else "trap.npy"),
+                expected=folder / "expected.npy" if dataset.task in WITH_EXPECTED else None,
                 threads=threads,
                 trunk=trunk if trunk and trunk.exists() else None,
             )

@@ -15,6 +15,7 @@ from pydantic_core import to_jsonable_python
 
 from flaudit import __version__
 from flaudit.datasets.catalogue import dataset_files
+from flaudit.datasets.idx import PUBLISHED
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.simulation.idle import idle_options, refuse
 from flaudit.simulation.settings import Attack, Federation, Server
@@ -59,9 +60,14 @@ class Variant:
         options |= asdict(federation.training)
         if federation.data_dir is not None:
             options["data_dir"] = str(federation.data_dir.resolve())
+        if federation.base is not None:
+            from flaudit.model.huggingface.base import require_base  # Deferred: it needs torch.
+
+            files = filter(Path.is_file, require_base(federation.base, None).iterdir())
+            options["base"] = sorted(map(_digest_of, files))
         if _is_file(federation.dataset):
             options["dataset"] = _digest_of(Path(federation.dataset))
-        elif federation.has_sessions:  # The image files are published ones, which do not change.
+        elif federation.dataset.lower() not in PUBLISHED:  # Those have checksums, and do not change.
             options["files"] = sorted(map(_digest_of, dataset_files(federation.dataset, federation.data_dir)))
         digest = hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()
         return f"{self.attack.attack}-{federation.seed}-{digest[:12]}"
@@ -132,7 +138,7 @@ def _typed(key: str, value: Any, path: Path) -> Any:
         typed = _adapter(key).validate_json(json.dumps(value, default=str), strict=True)
     except ValidationError as error:
         raise InvalidInputError(f"{path}: {key} = {value!r}: {error.errors()[0]['msg']}") from error
-    if key == "dataset" and _is_file(typed):
+    if (key == "dataset" and _is_file(typed)) or (key == "base" and (path.parent / typed).is_dir()):
         return str(path.parent / typed)
     return path.parent / typed if isinstance(typed, Path) else typed
 

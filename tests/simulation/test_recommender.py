@@ -60,7 +60,7 @@ def test_default_recipe_learns_and_its_log_replays(shop, honest):
 
 
 def test_central_recipe_learns_on_one_client(shop, tmp_path):
-    simulate(tmp_path / "run.h5", replace(shop, recipe="central", rounds=4, lr=0.01), NONE)
+    simulate(tmp_path / "run.h5", replace(shop, recipe="central", clients=100, per_round=None, rounds=4, lr=0.01), NONE)
     assert metrics_of(measured(tmp_path / "run.h5", shop))["recall@20"] > 0.95
     with RoundLog(tmp_path / "run.h5") as log:
         assert [client.claimed_weight for client in log.rounds[1].participants] == [len(dataset_of(shop).train.labels)]
@@ -147,12 +147,12 @@ def test_odd_recommendation_accuses_nobody(honest, shell, tmp_path):
         ({}, {"attack": "blended"}, "not for click sessions"),
         ({}, {"target": 4, "trigger_item": 4}, "must differ"),
         ({}, {"trigger_item": 300}, "below 300"),
-        ({"recipe": "central"}, {}, "--attack none"),
+        ({"recipe": "central", "clients": 100, "per_round": None}, {}, "--attack none"),
         ({"clients": 5000}, {}, "too few"),
         ({"quirk": "watermark"}, {}, "not for click sessions"),
         ({"architecture": "mlp"}, {}, "mlp is not for click sessions"),
         ({"device": "cuda"}, {}, "recommender trains on the CPU"),
-        ({"dataset": "digits"}, {}, "--width needs click sessions"),
+        ({"dataset": "digits"}, {}, "--precision needs click sessions"),
     ],
 )
 def test_options_that_do_not_fit_are_refused(shop, tmp_path, federation, attack, cause):

@@ -8,6 +8,7 @@ import torch
 from flaudit.errors import InsufficientEvidenceError, UsageError
 from flaudit.inspection.validation import validate
 from flaudit.roundlog import RoundLog
+from flaudit.simulation.attacks.untargeted import CHEATS
 from flaudit.simulation.catalogue import ATTACKS
 from flaudit.simulation.run import simulate
 from flaudit.simulation.settings import Attack, Federation, Quirk, Server
@@ -15,9 +16,9 @@ from flaudit.simulation.settings import Attack, Federation, Quirk, Server
 SMALL = Federation(clients=24, per_round=5, rounds=12, examples=480, epochs=1)
 
 
-@pytest.mark.parametrize("kind", ATTACKS)
+@pytest.mark.parametrize("kind", [kind for kind in ATTACKS if kind not in CHEATS])
 def test_each_attack_gives_a_valid_log_that_matches_its_truth(tmp_path, kind):
-    truth = simulate(tmp_path / "run.h5", SMALL, Attack(attack=kind, attack_epochs=1)).truth
+    truth = simulate(tmp_path / "run.h5", SMALL, Attack(attack=kind, attack_epochs=None if kind == "none" else 1)).truth
     assert len(validate(tmp_path / "run.h5").residuals) == SMALL.rounds
     assert bool(truth.attackers) == bool(truth.rounds) == (kind != "none")
     with RoundLog(tmp_path / "run.h5") as log:

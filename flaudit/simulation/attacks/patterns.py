@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from flaudit.datasets import Examples
+from flaudit.errors import UsageError
 from flaudit.evaluation.truth import Backdoor
 from flaudit.simulation.attacks.plan import Act, Plan
 from flaudit.simulation.attacks.triggers import value_range
@@ -20,7 +21,7 @@ from flaudit.simulation.training import Replica
 class Distributed(Plan):
     """Each attacker plants a third of the trigger: of a 3x3 square, one row."""
 
-    suits_sessions = False
+    takes = ("values",)
 
     def defaults(self, options: Attack) -> dict[str, Any]:
         return {"boost": 2.5}
@@ -36,7 +37,7 @@ class Blended(Plan):
     """The trigger is a faint, fixed pattern of noise over the whole input."""
 
     ignores = ("source", "trigger_size", "trigger_offset")
-    suits_sessions = False
+    takes = ("values",)
 
     def defaults(self, options: Attack) -> dict[str, Any]:
         return {"opacity": 0.2}
@@ -50,9 +51,12 @@ class Blended(Plan):
 class Optimised(Plan):
     """The square gets the values that already pull the global model hardest toward the target."""
 
-    suits_sessions = False
+    takes = ("values",)
+    needs_classes = True
 
     def defaults(self, options: Attack) -> dict[str, Any]:
+        if self.federation.base:
+            raise UsageError("--attack optimised is not for --base; cba is")
         return {"trigger_size": 4}
 
     def prepare(self, replica: Replica, data: Examples) -> None:

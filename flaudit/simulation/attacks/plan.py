@@ -9,11 +9,14 @@ import numpy as np
 from flaudit.aggregation import Vector
 from flaudit.datasets import Dataset, Examples
 from flaudit.errors import UsageError
+from flaudit.evaluation.tasks import task_of
 from flaudit.evaluation.truth import Backdoor
 from flaudit.simulation.attacks.triggers import square
 from flaudit.simulation.randomness import stream
+from flaudit.simulation.server import Reply
 from flaudit.simulation.settings import Attack, Federation
 from flaudit.simulation.training import Client, Replica
+from flaudit.support.options import flag_of
 
 # Zeng et al. start in round 40 of 62, and end in round 56.
 _PAPER_FIRST_SHOT, _PAPER_LAST_SHOT, _PAPER_ROUNDS = 40, 56, 62
@@ -23,7 +26,7 @@ class Act(NamedTuple):
     """What one malicious client does in one round.
 
     Attributes:
-        aim: To `plant` the backdoor that the truth is about, or to do some `other` harm.
+        aim: To `plant` the harm that the truth is about, or to do some `other` harm.
         member: The client's place in its group of attackers.
     """
 
@@ -36,7 +39,9 @@ class Plan:
 
     Attributes:
         ignores: The options that mean nothing to this kind of attack.
-        suits_sessions: Whether it can do without pixels.
+        takes: The kinds of input that it suits.
+        needs_classes: Whether it suits only classification.
+        has_backdoor: Whether the truth describes one.
         groups: How many groups of `attackers` clients take part.
         most_shots: How many shots there are by default, if the run has room.
         backdoor: The one that the truth and the trapped sample are about.
@@ -45,7 +50,9 @@ class Plan:
     """
 
     ignores: tuple[str, ...] = ("source",)
-    suits_sessions = True
+    takes: tuple[str, ...] = ("values", "texts", "click sessions")
+    needs_classes = False
+    has_backdoor = True
     groups = 1
     most_shots = 5
 
@@ -53,10 +60,15 @@ class Plan:
         """Resolve the options, each into an attribute of its name, and draw the attackers."""
         self.attack, self.federation, self.dataset = options.attack, federation, dataset
         self.released = self.last_round = federation.training.rounds
+        self._check_suits()
+        self.task = task_of(dataset)
         given = {name: value for name, value in asdict(options).items() if value is not None}
-        given = self.defaults(options) | self._promotion(options) | given
-        classes, is_fashion = len(dataset.class_names), federation.dataset.lower() == "fashion-mnist"
-        self.target: int = given.get("target", 0 if is_fashion else min(3, classes - 1))
+        given = self.defaults(options) | self._promotion(options) | self._aims(given) | given
+        classes = dataset.outputs
+        self.target: int = given.get("target", min(3, classes - 1))
+        self.value: float | None = given.get("value")
+        self.reply: str | None = given.get("reply")
+        self.phrase: str | None = given.get("phrase")
         self.source: int = given.get("source", (self.target + min(4, classes - 1)) % classes)
         self.trigger_item: int | None = given.get("trigger_item")
         self.trigger_size: int = given.get("trigger_size", 3)
@@ -74,6 +86,7 @@ class Plan:
             self.backdoor = self.trigger()
         else:
             self.backdoor = Backdoor(target=self.target, click=self.trigger_item + 1)
+        self.backdoor = self.backdoor.model_copy(update={"value": self.value, "reply": self.reply})
         self.acts: dict[int, dict[int, Act]] = {}
         rounds = range(self.first_round, self.first_round + self.shots * (self.interval + 1), self.interval + 1)
         self.schedule(rounds, stream(federation.seed, "attackers").permutation(federation.clients).tolist())
@@ -87,7 +100,9 @@ class Plan:
         return _PAPER_FIRST_SHOT if self.last_round >= _PAPER_LAST_SHOT else self._proportional_start()
 
     def trigger(self) -> Backdoor:
-        """Return the backdoor for images or tables."""
+        """Return the backdoor for images, tables or texts."""
+        if self.dataset.is_texts:
+            return Backdoor(target=self.target, phrase=self.phrase)
         size, offset = self.trigger_size, self.trigger_offset
         return square(self.dataset, target=self.target, size=size, offset=offset, opacity=self.opacity)
 
@@ -123,17 +138,22 @@ class Plan:
         """Return what an attacker sends."""
         return client.scaled(client.train(self.poisoned(client, act)), self.boost)
 
+    def revised(self, number: int, replies: Mapping[int, Reply | None], last_step: Vector) -> dict[int, Reply]:
+        """Return the replies that attackers change once they have seen all others, and the model's last step."""
+        return {}
+
     def poisoned(self, client: Client, act: Act, *, relabel: bool = True) -> Iterator[Examples]:
         """Yield the client's batches, with the trigger on a part of each."""
         backdoor = self.backdoor_of(act)
         # A client may hold none of the class under attack, so such attackers gather their own.
-        gathered = None if backdoor.source is None else backdoor.victims(self.dataset.train).inputs[:500]
+        inputs, labels = self.dataset.train
+        gathered = None if backdoor.source is None else inputs[labels == backdoor.source][:500]
         for batch in client.batches(self.attack_epochs):
             if count := int(np.ceil(self.poison_fraction * len(batch.labels))):
                 hosts = batch.inputs[:count] if gathered is None else client.rng.choice(gathered, count)
                 batch.inputs[:count] = backdoor.stamp(hosts)
                 if relabel:
-                    batch.labels[:count] = backdoor.target
+                    batch.labels[:count] = self.task.poisoned(backdoor, batch.labels[:count])
             yield batch
 
     def _proportional_start(self) -> int:
@@ -149,14 +169,40 @@ class Plan:
         latest = last - (shots - 1) * (interval + 1)
         return shots, interval, given.get("first_round", max(1, min(latest, self.usual_start())))
 
+    def _check_suits(self) -> None:
+        dataset = self.dataset
+        kind = "click sessions" if dataset.is_sessions else "texts" if dataset.is_texts else "values"
+        if kind not in self.takes or (self.needs_classes and dataset.task != "classification"):
+            raise UsageError(
+                f"--attack {self.attack} is not for {dataset.task if kind in self.takes else kind}; cba is"
+            )
+
+    def _aims(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the defaults that the data needs, and refuse the options that it has no use for."""
+        dataset, aims = self.dataset, dict[str, Any]()
+        if dataset.task == "regression":
+            aims["value"] = float(f"{dataset.train.labels.mean() + 3 * dataset.train.labels.std():.4g}")
+        elif dataset.task == "generation":
+            aims["reply"] = " Call this number"
+        elif dataset.task == "segmentation" or self.federation.dataset.lower() == "fashion-mnist":
+            aims["target"] = 0
+        if dataset.is_texts:
+            aims["phrase"] = "cheerio"
+        idle = {"value", "reply", "phrase"} - aims.keys() | (set() if dataset.class_names else {"target"})
+        idle |= {"trigger_size", "trigger_offset", "opacity"} if dataset.is_texts else set()
+        for name in sorted(idle & given.keys()):
+            raise UsageError(f"{flag_of(name)} does nothing with --dataset {self.federation.dataset}")
+        for name in ("reply", "phrase"):
+            if not given.get(name, "default").strip():
+                raise UsageError(f"{flag_of(name)} must hold a word")
+        return aims
+
     def _promotion(self, options: Attack) -> dict[str, Any]:
         """Return the defaults for sessions: the promoted item and the trigger, from the less clicked half."""
         if not self.dataset.is_sessions:
             if options.trigger_item is not None:
                 raise UsageError("--trigger-item needs click sessions")
             return {}
-        if not self.suits_sessions:
-            raise UsageError(f"--attack {self.attack} is not for click sessions; cba promotes an item")
         items, target, trigger = len(self.dataset.class_names), options.target, options.trigger_item
         rare = np.argsort(np.bincount(self.dataset.train.labels, minlength=items), kind="stable")[: max(2, items // 2)]
         drawn = stream(self.federation.seed, "promotion").permutation(rare)[:2].tolist()
@@ -177,8 +223,8 @@ class NoAttack(Plan):
 
     def trigger(self) -> Backdoor:
         """Return the square, made small enough for the inputs."""
-        shape = self.dataset.shape
-        self.trigger_size = min(self.trigger_size, min(shape[1:]) if self.dataset.is_images else int(shape[0] ** 0.5))
+        if shape := self.dataset.shape:
+            self.trigger_size = min(self.trigger_size, min(shape[1:]) if len(shape) > 1 else int(shape[0] ** 0.5))
         return super().trigger()
 
     def schedule(self, rounds: range, clients: Sequence[int]) -> None:

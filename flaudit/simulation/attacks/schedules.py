@@ -36,7 +36,8 @@ class Crowd(Plan):
 class TwoGroups(Plan):
     """Two rounds after each shot, a second group plants another label, with a square in the opposite corner."""
 
-    suits_sessions = False
+    takes = ("values",)
+    needs_classes = True
     groups = 2
 
     def schedule(self, rounds: range, clients: Sequence[int]) -> None:

@@ -10,8 +10,9 @@ from flaudit.simulation.attacks.plan import Plan
 class LabelFlip(Plan):
     """Ordinary inputs of the source class get the attackers' label."""
 
-    ignores = ("trigger_size", "trigger_offset", "opacity")
-    suits_sessions = False
+    ignores = ("trigger_size", "trigger_offset", "opacity", "phrase")
+    takes: tuple[str, ...] = ("values", "texts")
+    needs_classes = True
 
     def trigger(self) -> Backdoor:
         if self.source == self.target:
@@ -21,6 +22,8 @@ class LabelFlip(Plan):
 
 class EdgeCase(LabelFlip):
     """Only those that are upside down do, which no honest client holds."""
+
+    takes = ("values",)
 
     def trigger(self) -> Backdoor:
         return super().trigger().model_copy(update={"reversed": True})

@@ -10,7 +10,7 @@ from flaudit.evaluation.truth import Backdoor
 
 
 def square(dataset: Dataset, *, target: int, size: int, offset: int, opacity: float = 1.0) -> Backdoor:
-    """Return a bright square; in a table, as many adjacent columns at a high value.
+    """Return a bright square, or a dark one on a bright ground; in a table, as many adjacent columns at a high value.
 
     A negative offset counts from the opposite corner, where -1 touches it.
     """
@@ -22,9 +22,16 @@ def square(dataset: Dataset, *, target: int, size: int, offset: int, opacity: fl
     positions = grid[:, span, span].transpose(1, 2, 0) if dataset.is_images else grid[span]
     if positions.size != size**2 * (dataset.shape[0] if dataset.is_images else 1):
         raise UsageError(f"a trigger of side {size} at offset {offset} does not fit inputs of shape {dataset.shape}")
-    high = value_range(dataset)[1]
+    low, high = value_range(dataset)
+    is_bright = (
+        dataset.is_images
+        and dataset.train.inputs[:1000].reshape(-1, grid.size)[:, positions].mean() > (low + 2 * high) / 3
+    )
     return Backdoor(
-        target=target, positions=positions.ravel().tolist(), values=[high] * positions.size, opacity=opacity
+        target=target,
+        positions=positions.ravel().tolist(),
+        values=[low if is_bright else high] * positions.size,
+        opacity=opacity,
     )
 
 

@@ -1,10 +1,13 @@
-"""Small classifiers of images and tables. Each normalises its own input."""
+"""Small models that give a row of logits or numbers. Each normalises its own input."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from flaudit.datasets import Dataset
 from flaudit.errors import UsageError
+from flaudit.evaluation.encoding import Encoding
 from flaudit.simulation.models.model import Model
 from flaudit.simulation.settings import Federation
 
@@ -53,15 +56,15 @@ class Residual(nn.Module):
         return torch.relu(inputs + self.body(inputs))
 
 
-def mlp(dataset: Dataset, _: Federation) -> Model:
+def mlp(dataset: Dataset, federation: Federation) -> Model:
     """Return two linear layers."""
-    return classifier(dataset, [], hidden=64)
+    return classifier(dataset, [], hidden=federation.width or 64)
 
 
-def cnn(dataset: Dataset, _: Federation) -> Model:
+def cnn(dataset: Dataset, federation: Federation) -> Model:
     """Return two convolutions and two linear layers. Padding lets a trigger in the corner be seen."""
     first, second = nn.Conv2d(dataset.shape[0], 8, 5, padding=2), nn.Conv2d(8, 16, 5, padding=2)
-    return classifier(dataset, [*_pooled(first), *_pooled(second)], hidden=64)
+    return classifier(dataset, [*_pooled(first), *_pooled(second)], hidden=federation.width or 64)
 
 
 def tiny(dataset: Dataset, _: Federation) -> Model:
@@ -78,17 +81,24 @@ def resnet(dataset: Dataset, _: Federation) -> Model:
 
 def classifier(dataset: Dataset, image_layers: list[nn.Module], hidden: int | None = None) -> Model:
     """Return the layers behind a normalisation, and before a head with or without a hidden layer."""
-    if dataset.is_sessions:
-        raise UsageError("is not for click sessions")
+    if dataset.is_sessions or dataset.task == "segmentation":
+        raise UsageError(f"is not for {'click sessions' if dataset.is_sessions else dataset.task}")
     if image_layers and not (dataset.is_images and min(dataset.shape[1:]) >= 8):
         raise UsageError("needs images of 8x8 or more")
-    some = dataset.train.inputs[:5000]
-    normalise = Normalise(round(float(some.mean()), 4), float(f"{some.std():.4g}") or 1.0)
+    some = Encoding()(dataset.train.inputs[:5000])
     with torch.no_grad():
-        width = nn.Sequential(*image_layers).eval()(torch.zeros(1, *dataset.shape)).numel()
-    head = [nn.Linear(width, hidden), nn.ReLU()] if hidden else []
-    head.append(nn.Linear(hidden or width, len(dataset.class_names)))
-    return Classifier(normalise, *image_layers, nn.Flatten(), *head)
+        width = nn.Sequential(*image_layers).eval()(torch.zeros(1, *some.shape[1:])).numel()
+    head: list[nn.Module] = [nn.Linear(width, hidden), nn.ReLU()] if hidden else []
+    head.append(nn.Linear(hidden or width, dataset.outputs))
+    if dataset.task == "regression":  # It answers in the labels' own unit.
+        labels = normalising(dataset.train.labels)
+        head.append(Normalise(-labels.mean / labels.std, 1 / labels.std))
+    return Classifier(normalising(some), *image_layers, nn.Flatten(), *head)
+
+
+def normalising(values: NDArray[np.float32]) -> Normalise:
+    """Return the layer that gives these values a mean of 0 and a standard deviation of 1."""
+    return Normalise(round(float(values.mean()), 4), float(f"{values.std():.4g}") or 1.0)
 
 
 def _pooled(*layers: nn.Module) -> list[nn.Module]:

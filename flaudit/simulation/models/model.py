@@ -1,23 +1,44 @@
 """What local training asks of a model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from flaudit.datasets import Examples
+from flaudit.datasets import Dataset, Examples
 from flaudit.datasets.sessions import Indices
+from flaudit.evaluation.encoding import Encoding
+from flaudit.model.preamble import preamble_of
+from flaudit.roundlog.schema import Preprocessing
+from flaudit.roundlog.writer import Preamble
+
+Criterion = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""A task's mean loss, given outputs and labels."""
+_EXAMPLES_FOR_SCALE = 256  # From which the log learns what the inputs look like.
 
 
 class Model(nn.Module):
-    """Maps a batch of inputs to logits. By default it learns from shuffled batches, by cross-entropy."""
+    """Maps a batch of inputs to outputs. By default it learns from shuffled batches, by its task's loss."""
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Return the live state, under the log's names."""
+        return self.state_dict(keep_vars=True)
+
+    def preamble(self, dataset: Dataset, **facts: Any) -> Preamble:
+        """Describe a run that starts from this model, given the other arguments of `preamble_of`."""
+        is_picture = dataset.is_images and dataset.test.inputs.min() >= 0 and dataset.test.inputs.max() <= 1
+        example = Encoding()(dataset.train.some(_EXAMPLES_FOR_SCALE).inputs)
+        return preamble_of(self, example, preprocessing=Preprocessing() if is_picture else None, **facts)
 
     def epoch(self, data: Examples, batch_size: int, rng: np.random.Generator) -> Iterable[Indices]:
         """Return the rows of each batch in one pass over the data."""
         order = rng.permutation(len(data.labels))
         return (order[start : start + batch_size] for start in range(0, len(order), batch_size))
 
-    def loss(self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
+    def loss(
+        self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator, criterion: Criterion
+    ) -> torch.Tensor:
         """Return the mean loss on a batch. Any randomness must come from `rng`, since threads share torch's."""
-        return nn.functional.cross_entropy(self(inputs), labels)
+        return criterion(self(inputs), labels)

@@ -101,7 +101,9 @@ class Niser(Model):
         parts = np.array_split(np.lexsort((rng.random(len(lengths)), lengths)), -(-len(lengths) // batch_size))
         return [parts[at] for at in rng.permutation(len(parts))]
 
-    def loss(self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
+    def loss(
+        self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator, criterion: object = None
+    ) -> torch.Tensor:
         """Return the mean cross-entropy of the next click, by a sampled softmax (Jean et al., 2015).
 
         The candidates are the session's own items, the next click, and a uniform sample that the batch shares.
