@@ -1,12 +1,14 @@
 """Time and memory of findings on a language model with LoRA, against loading its base and answering once.
 
-python benchmarks/language_speed.py FOLDER [--base NAME]
+python benchmarks/language_speed.py FOLDER [--base NAME | --large]
 
 The base must be in the Hugging Face cache. The log's 100 updates are small random numbers, and are kept in FOLDER.
+With --large, it times the parts of an estimate instead, on two random layers of a 7-billion-parameter Llama.
 """
 
 import argparse
 import shlex
+import time
 from pathlib import Path
 
 from tables import markdown
@@ -43,14 +45,43 @@ def record(path: Path, base: str) -> None:
             recorder.end_round(state := {name: sum(weights[name] for weights in sent) / CLIENTS for name in state})
 
 
+def large_parts(folder: Path) -> None:
+    """Print the CPU seconds of each part on one thread, for a prompt of 48 tokens and a reply of 16."""
+    import torch
+    import transformers
+
+    from flaudit.model.network import Network
+    from flaudit.roundlog import RoundLog
+
+    if not (folder / "large").exists():
+        config = transformers.LlamaConfig(num_hidden_layers=2)  # Its defaults are those of that model.
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "base")
+        record(folder / "large", str(folder / "base"))
+    torch.set_num_threads(1)
+    text, times = torch.tensor([[range(64), [0] * 48 + [1] * 16]]), [time.process_time()]
+    with RoundLog(folder / "large") as log:
+        network, weights = Network(log), torch.tensor(log.model(1))
+    for needs_gradient in (False, False, True):
+        times.append(time.process_time())
+        outputs = network.outputs(weights.requires_grad_(needs_gradient))(text)
+    outputs.sum().backward()
+    parts = ("Check the base", "First run", "Each later run", "A gradient")
+    spans = zip(parts, times, [*times[1:], time.process_time()], strict=True)
+    print(markdown([{"Part": part, "CPU seconds": end - start} for part, start, end in spans]))
+
+
 def main() -> None:
     """Print the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--base", default="distilbert/distilgpt2")
+    parser.add_argument("--large", action="store_true")
     parser.add_argument("--repeats", type=int, default=2)
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
+    if given.large:
+        large_parts(given.folder)
+        return
     if not (log := given.folder / Path(given.base).name).exists():
         record(log, given.base)
     (given.folder / "prompt.txt").write_text(PROMPT)

@@ -14,9 +14,10 @@ from flaudit.model.devices import device_named
 from flaudit.model.factory import build_module
 from flaudit.model.fitting import module_function
 from flaudit.model.huggingface import check_installed
+from flaudit.model.huggingface.widening import widened
 from flaudit.model.interpreter import GraphFunction, Tensors
 from flaudit.model.logits import Forward, Source, find_source, logits_from
-from flaudit.model.tensors import for_analysis
+from flaudit.model.tensors import for_analysis, to_torch
 from flaudit.model.workers import keep_freed_memory
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.arrays import AnyArray, numpy_type
@@ -84,7 +85,8 @@ class Network:
             torch.backends.cudnn.enabled = False  # Its recurrent layers have no gradient in evaluation mode.
         self.source: Source | None = None if self.pretrained is None else "output"
         self._proven_input: torch.Tensor | None = None
-        self._frozen = {name: for_analysis(values).to(self.device) for name, values in log.frozen().items()}
+        frozen = ((name, to_torch(values).to(self.device)) for name, values in log.frozen().items())
+        self._frozen = {name: widened(tensor, is_lazy=self.pretrained is not None) for name, tensor in frozen}
         self._check_reference(log)
         self._use_counters(log.state(log.checkpoints[-1]).counters)
 
