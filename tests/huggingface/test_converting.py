@@ -50,7 +50,7 @@ def test_saved_folders_need_no_options(site, kind, lora):
     with RoundLog(site.log) as log:
         assert log.layout.size == sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         assert (log.frozen(), log.run.pretrained.base is not None) == ({}, lora)
-        assert log.run.task == ("generation" if kind in ("gpt2", "t5") else "classification")
+        assert log.run.task == ("generation" if kind in ("gpt2", "t5") else None)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -71,6 +71,16 @@ def test_kinds_of_lora(site, adapter):
     site.convert()
     assert_same_answers(site, model)
     assert info(site.log).parameters == model.get_nb_trainable_parameters()[0]
+
+
+def test_base_states_the_task_only_of_a_head_that_was_not_trained(site):
+    stated = {"problem_type": "multi_label_classification", "id2label": dict(enumerate("wxyz"))}
+    for is_trained in (True, False):
+        model = site.build("vit", lora=is_trained, config=stated)
+        site.federate(model if is_trained else peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])))
+        site.convert()
+        with RoundLog(site.log) as log:
+            assert (log.run.task, log.run.class_names) == ((None, None) if is_trained else ("multi-label", (*"wxyz",)))
 
 
 def test_whole_live_states_under_a_prefix(site):

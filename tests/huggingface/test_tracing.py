@@ -59,6 +59,24 @@ def test_classifier_is_traced_and_repaired(site):
         assert load_weights(repaired_file(findings), log).shape == log.model(6).shape
 
 
+def test_adapter_that_was_trained_to_regress_is_not_cleared_as_a_classifier(site):
+    model = site.build("bert")
+
+    def train(*_):
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        for ids in torch.randint(4, 20, (8, 16, 4)):
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(model(input_ids=ids).logits, ids / 10 - 1).backward()
+            optimizer.step()
+
+    site.federate(model, rounds=4, clients="abc", train=train)
+    site.convert()
+    (site.folder / "text.txt").write_text("b c d")
+    verdict = attribute(site.log, Inquiry(sample=site.folder / "text.txt")).verdict
+    assert verdict.verdict == "inconclusive"
+    assert "states no task" in str(verdict.cautions)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_reply_is_traced(site):
     model = site.build("gpt2", target_modules=["c_attn", "c_fc", "c_proj"])

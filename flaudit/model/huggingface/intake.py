@@ -197,9 +197,10 @@ class PretrainedIntake:
             if labels:
                 raise InvalidInputError("a model that generates has no classes to name")
         else:
-            stated = PROBLEMS.get(str(origin.config.get("problem_type"))) if origin.is_own_config else None
-            task = task or stated or ("classification" if config.num_labels > 1 else None)
-            labels = labels or (_labels(origin.config, config.num_labels) if origin.is_own_config else None)
+            # A base's configuration describes the head only if the adapter left that as it was.
+            if origin.is_own_config or (origin.lora and not any(is_replaced(origin.lora, own) for own in self._logged)):
+                task = task or PROBLEMS.get(str(origin.config.get("problem_type")))
+                labels = labels or _labels(origin.config, config.num_labels)
             if labels and len(labels) not in (config.num_labels, max(2, config.num_labels)):
                 raise InvalidInputError(f"there are {len(labels)} class names for {config.num_labels} classes")
         run = Preamble.without_module(tensors, **{**facts, "task": task, "class_names": labels}).run
