@@ -4,17 +4,14 @@ import hashlib
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from flaudit.errors import RuleError
 from flaudit.roundlog import Layout, names
 from flaudit.roundlog.damaged import Candidate
-from flaudit.roundlog.parsing import parse_record, parse_run
+from flaudit.roundlog.parsing import AnyRecord, parse_record, parse_run
 from flaudit.roundlog.rules import check_round, check_run
 from flaudit.roundlog.schema import Round, Run, Seal
-from flaudit.support.records import Record
-
-AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 
 class Link(NamedTuple):

@@ -25,7 +25,7 @@ from flaudit.model.huggingface import pretrained_in
 from flaudit.model.order import check_order
 from flaudit.model.parts import example_of
 from flaudit.roundlog import Layout, State, create_log
-from flaudit.roundlog.arrays import AnyArray
+from flaudit.roundlog.arrays import AnyArray, as_float32
 from flaudit.roundlog.gains import TensorGains
 from flaudit.roundlog.intake import Intake, under_own_names
 from flaudit.roundlog.open_round import OpenRound, Reply
@@ -74,10 +74,8 @@ class CheckpointFolder:
             self.layout = Layout(self.preamble.run.tensors)
         match = match_tensors({name: values.shape for name, values in first.items()}, self._tensors)
         self.names = [(found, tensor.name) for found, held in match.items() for tensor in held]
-        if renamed := {
-            found: held[0].name for found, held in match.items() if len(held) == 1 and found != held[0].name
-        }:
-            self.preamble.run.source["renamed"] = dict(renamed)
+        renamed = {found: own for found, own in self.names if len(match[found]) == 1 and found != own}
+        self.preamble.run.source.update({"renamed": dict(renamed)} if renamed else {})
         self._intake = Intake(self.layout, self.preamble.frozen)
         self._parameters = {tensor.name for tensor in self.layout.tensors if tensor.role == "parameter"}
         self._has_counts = self._is_coarse = False  # What the clients' files turned out to hold.
@@ -182,11 +180,10 @@ class CheckpointFolder:
             if self._pretrained is not None:
                 return self._pretrained.preamble, self._pretrained.preamble.run.tensors
             tensors = guess_manifest(first)
-            if all(map(_is_widened, first.values())):
+            # NumPy widens a model's tensors when it joins or averages them.
+            if all(np.array_equal(values, as_float32(values)) for values in first.values() if values.dtype == "f8"):
                 narrow = {"dtype": "float32"}
-                tensors = [
-                    tensor.model_copy(update=narrow) if tensor.dtype == "float64" else tensor for tensor in tensors
-                ]
+                tensors = [own.model_copy(update=narrow) if own.dtype == "float64" else own for own in tensors]
             return Preamble.without_module(tensors, **facts), tensors
         self._module = module = unwrapped(build_module(settings.model))
         self._example, tensors = example_of(load_arrays(settings.example)), manifest_of(module)
@@ -200,12 +197,6 @@ class CheckpointFolder:
 
 def _folder_of(checkpoint: Path) -> Path:
     return checkpoint if checkpoint.is_dir() else checkpoint.parent
-
-
-def _is_widened(values: AnyArray) -> bool:
-    """Return whether float32 holds all that there is, as when NumPy has joined or averaged a model's tensors."""
-    with np.errstate(over="ignore"):
-        return values.dtype != np.float64 or np.array_equal(values, values.astype(np.float32))
 
 
 def _some(names: Sequence[object]) -> str:

@@ -19,16 +19,17 @@ def copy_log(log: RoundLog, output: Path, aggregation: Aggregation) -> None:
     """
     is_restated = aggregation != log.run.aggregation
     with new_container(output) as sink, HashingAhead(log) as ahead:
+        values = ahead.values()
         for stored in log.run_arrays():
-            sink.put_array(stored.name, log.read(stored))
+            sink.put_array(stored.name, next(values))
         raw = log.source.record(names.RUN) or b""
         if is_restated:
             source = log.run.source | {"restated_from": log.digest}
             raw = log.run.model_copy(update={"aggregation": aggregation, "source": source}).to_json()
         sink.put_record(names.RUN, raw)
-        for number in tracked(ahead.rounds(), "copying", len(log.rounds)):
+        for number in tracked(log.rounds, "copying", len(log.rounds)):
             for stored in log.round_arrays(number):
-                sink.put_array(stored.name, log.read(stored))
+                sink.put_array(stored.name, next(values))
             name = names.in_round(number, names.ROUND_RECORD)
             if is_restated:
                 raw = log.rounds[number].model_copy(update={"previous": hashlib.sha256(raw).hexdigest()}).to_json()

@@ -12,6 +12,7 @@ from flaudit.roundlog import State
 from flaudit.roundlog.intake import Payload, delta_of
 from flaudit.roundlog.replay import Replay, excerpt
 from flaudit.roundlog.schema import Participant, Round
+from flaudit.support.wording import listed
 
 _PAYLOADS = {"weights": "full weights", "delta": "deltas, new minus old", "negative-delta": "deltas, old minus new"}
 _SHOWN = 8
@@ -60,18 +61,15 @@ def diagnose(folder: CheckpointFolder, record: Round) -> str:
 class _Trial:
     """One reading of a round's files, on an excerpt of their coordinates."""
 
-    def __init__(
-        self, folder: CheckpointFolder, record: Round, updates: Sequence[Vector], start: Vector, end: Vector
-    ) -> None:
-        self._record = record
-        self._layout, self._declared = folder.layout, folder.preamble.run.aggregation
+    def __init__(self, folder: CheckpointFolder, record: Round, updates: list[Vector], start: Vector, end: Vector):
+        self._record, self._layout, self._declared = record, folder.layout, folder.preamble.run.aggregation
         self._updates, self._step, self._scale = updates, delta_of(end, "weights", start), length(end)
 
+    @np.errstate(all="ignore")
     def alignment(self) -> float:
         """Return the cosine between the step and the sum of the updates."""
-        with np.errstate(all="ignore"):
-            total = np.sum(self._updates, axis=0, dtype=np.float64)
-            return float(np.nan_to_num(total @ self._step / np.linalg.norm(total) / length(self._step)))
+        total = np.sum(self._updates, axis=0, dtype=np.float64)
+        return float(np.nan_to_num(total @ self._step / np.linalg.norm(total) / length(self._step)))
 
     def repairs(self, clients: Sequence[str], declared: Sequence[float]) -> Iterator[list[str]]:
         """Yield the first thing, if any, that must change besides for the updates to give the step."""
@@ -100,11 +98,8 @@ class _Trial:
 def _advice(clients: Sequence[str], declared: Sequence[float], shares: Sequence[float], total: float) -> list[str]:
     advice = []
     if not np.allclose(shares, declared, atol=1e-4):
-        listed = ", ".join(
-            f"{client!r} {share:.4f}" for client, share in list(zip(clients, shares, strict=True))[:_SHOWN]
-        )
-        more = ", ..." if len(clients) > _SHOWN else ""
-        advice.append(f"these weights would fit: {listed}{more}; give each round's with --participation")
+        fitting = [f"{client!r} {share:.4f}" for client, share in zip(clients, shares, strict=True)]
+        advice.append(f"these weights would fit: {listed(fitting, _SHOWN)}; give each round's with --participation")
     if abs(total - 1) > 1e-3:
         advice.append(f"the server scaled the aggregate: use --server-lr {total:.4g}")
     return advice

@@ -25,17 +25,14 @@ def salvage_log(source: Path, output: Path) -> str:
     """
     remains = open_damaged(source)
     chain = chain_of(list(remains.records()))
-    start, model = next(
-        ((at, model) for at, link in enumerate(chain.links) if (model := _state(remains, link.record))), (0, None)
-    )
+    models = ((at, model) for at, link in enumerate(chain.links) if (model := _state(remains, link.record)))
+    start, model = next(models, (0, None))
     if model is None:
         raise RuleError("RL-014", "no global model is intact")
     is_same_start = start == 0 and chain.links[0].follows
     first, *later = chain.links[start:]
     with create_log(output, _preamble(remains, chain, model, is_same_start=is_same_start)) as writer:
-        record = first.record
-        losses = [] if is_same_start else ["all before this round's model is lost"]
-        gap = _gap(first, losses)
+        record, gap = first.record, _gap(first, [] if is_same_start else ["all before this round's model is lost"])
         writer.commit(record.round, model, record.participants if is_same_start else None, time=record.time, gap=gap)
         for link in tracked(later, "salvaging", len(later)):
             _copy_round(remains, link, writer)
@@ -72,15 +69,9 @@ def _copy_round(remains: DamagedLog, link: Link, writer: LogWriter) -> None:
         "its global model": record.model and model is None,
         "its aggregate": record.aggregate and aggregate is None,
     }
-    writer.commit(
-        record.round,
-        model,
-        None if record.participants is None else participants,
-        time=record.time,
-        aggregate=aggregate,
-        gap=_gap(link, [f"lost {what}" for what, is_lost in lost.items() if is_lost]),
-        source=record.source,
-    )
+    gap = _gap(link, [f"lost {what}" for what, is_lost in lost.items() if is_lost])
+    known = None if record.participants is None else participants
+    writer.commit(record.round, model, known, time=record.time, aggregate=aggregate, gap=gap, source=record.source)
 
 
 def _gap(link: Link, losses: list[str]) -> str | None:

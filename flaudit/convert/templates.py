@@ -8,7 +8,7 @@ from pathlib import Path
 from flaudit.errors import InvalidInputError, UsageError
 
 _FIELD = re.compile(r"\{(round|client)(?::[^{}]*)?\}")
-_PATTERNS = {"round": "[0-9]{1,9}", "client": "[^/]+"}
+_GROUPS = {"round": "(?P<round>[0-9]{1,9})", "client": "(?P<client>[^/]+)"}
 _SIDE_SUFFIXES = (".json", ".csv", ".txt", ".log", ".md", ".yaml")  # What runs leave beside their checkpoints.
 
 
@@ -33,11 +33,8 @@ def matching_files(folder: Path, template: str) -> dict[tuple[int, str], Path]:
     """Return what `find_files` does, for any fields and however few files. A `*` stands for any part of a name."""
     pieces = _FIELD.split(template.removeprefix("./").rstrip("/"))
     literals, fields = pieces[::2], pieces[1::2]
-    pattern = _literal(literals[0])
-    for position, (name, literal) in enumerate(zip(fields, literals[1:], strict=True)):
-        pattern += (f"(?P={name})" if name in fields[:position] else f"(?P<{name}>{_PATTERNS[name]})") + _literal(
-            literal
-        )
+    groups = (f"(?P={name})" if name in fields[:at] else _GROUPS[name] for at, name in enumerate(fields))
+    pattern = "".join(_literal(literal) + group for literal, group in zip(literals, [*groups, ""], strict=True))
     wildcards = "*".join(glob.escape(part) for literal in literals for part in literal.split("*"))
     files: dict[tuple[int, str], Path] = {}
     for path in sorted(folder.glob(re.sub(r"\*+", "*", wildcards))):

@@ -182,11 +182,8 @@ class Journal:
         excerpts = [reply.excerpt for reply in current.replies]
         residual = self._replay.residual(record, excerpts.__getitem__, delta_of(end, "weights", start), length(end))
         if residual is not None and not residual.passes:
-            logger.warning(
-                "flaudit, round %d: the updates and weights do not give the new global model; "
-                "check their payload and the declared aggregation",
-                current.number,
-            )
+            advice = "check their payload and the declared aggregation"
+            logger.warning("flaudit, round %d: the updates do not give the new global model; %s", record.round, advice)
 
     def _is_last(self, model: State) -> bool:
         if self._model is None:  # A result that could not be stored is marked as a gap already.

@@ -1,17 +1,20 @@
 """Checking digests on spare CPUs, before the arrays are needed.
 
-This only saves time. An array that fails here stays unverified, so whoever reads it gets the error.
+This only saves time. An array that fails stays unverified, so whoever reads it gets the error.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Self
 
+from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.reader import RoundLog
 from flaudit.support.cpus import usable_cpus
 
 _WORTHWHILE = 2**16  # Values in a model. With fewer, threads would mostly wait for Python's lock.
 _MAX_THREADS = 8  # Together they hash faster than a disk reads.
+_MAPPED = 2 * _MAX_THREADS  # Each mapping holds a file open.
 
 
 class HashingAhead:
@@ -26,16 +29,13 @@ class HashingAhead:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
 
     def start(self, numbers: Iterable[int]) -> list[Future[None]]:
         """Begin on the arrays of these rounds, in order."""
-        pool, log = self._pool, self._log
-        return (
-            [pool.submit(log.check, stored) for number in numbers for stored in log.round_arrays(number)]
-            if pool
-            else []
-        )
+        arrays = (stored for number in numbers for stored in self._log.round_arrays(number))
+        return [self._pool.submit(self._log.check, stored) for stored in arrays] if self._pool else []
 
     def rounds(self) -> Iterator[int]:
         """Yield each round's number once it is hashed, and hash the next meanwhile, so that the disk is read once."""
@@ -46,7 +46,14 @@ class HashingAhead:
             wait(current)
             yield number
 
-    def stop(self) -> None:
-        """Finish the arrays in hand, and drop the rest."""
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
+    def values(self) -> Iterator[AnyArray]:
+        """Yield each of the log's arrays, in the mapping that was hashed: a new one costs more than writing it out."""
+        if self._pool is None:
+            yield from map(self._log.read, self._log.arrays())
+            return
+        pending = deque[Future[AnyArray]]()
+        for stored in self._log.arrays():
+            pending.append(self._pool.submit(self._log.read, stored))
+            if len(pending) == _MAPPED:
+                yield pending.popleft().result()
+        yield from (read.result() for read in pending)

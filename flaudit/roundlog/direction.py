@@ -125,6 +125,7 @@ class Directions:
         return self._is_significant(cosine, count) and (is_diluted or cosine > 0.2 + 0.6 / count)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def check_payload(log: RoundLog, numbers: Sequence[int]) -> None:
     """Refuse updates that are the global model or its opposite, judging by a few of each of a few of these rounds.
 
@@ -134,13 +135,12 @@ def check_payload(log: RoundLog, numbers: Sequence[int]) -> None:
     for number in _spread(numbers):
         end = min(stored for stored in log.checkpoints if stored >= number)
         model = log.model(log.checkpoint_before(number))[:count]
-        with np.errstate(over="ignore", invalid="ignore"):
-            heading = _unit(log.model(end)[:count] - model)
-            for position, _ in _spread(log.rounds[number].updates):
-                update = log.update(number, position)[:count]
-                sign = 1 if update @ model > 0 else -1
-                is_model = length(update - sign * model) < length(model) / 2 and _unit(update) @ heading < 0.9
-                signs.append(sign if is_model else 0)
+        heading = _unit(log.model(end)[:count] - model)
+        for position, _ in _spread(log.rounds[number].updates):
+            update = log.update(number, position)[:count]
+            sign = 1 if update @ model > 0 else -1
+            is_model = length(update - sign * model) < length(model) / 2 and _unit(update) @ heading < 0.9
+            signs.append(sign if is_model else 0)
     for sign, cause in (
         (1, "the global model, so full weights seem declared as deltas; they need the payload weights"),
         (-1, "the opposite of the global model, so deltas seem declared as full weights; they need the payload delta"),

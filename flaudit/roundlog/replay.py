@@ -67,10 +67,10 @@ class Residual:
 class ReplayError(RuleError):
     """A round's own updates do not explain its step."""
 
-    def __init__(self, residual: Residual) -> None:
+    def __init__(self, record: Round, residual: Residual) -> None:
         advice = "check the updates' sign, their weights, the round numbers and the server's rule"
         super().__init__("RL-016", f"{residual.miss}; {advice}")
-        self.residual, self.args = residual, (residual,)
+        self.record, self.residual = self.args = record, residual
 
 
 @dataclass(frozen=True)
@@ -245,7 +245,7 @@ def _replayed(log: RoundLog, numbers: Iterable[int], image: Image, last: int) ->
             image.model(number) if is_single and is_half and image.model else None,
         )
         if residual and not residual.passes:
-            raise ReplayError(residual)
+            raise ReplayError(record, residual)
         residuals += [residual] if residual else []
         unreplayed += [number] if not residual and record.updates else []
         if step is not None:

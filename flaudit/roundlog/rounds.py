@@ -36,7 +36,7 @@ class Rounds(Mapping[int, Round]):
         self._records: dict[int, Round | bytes] = {}
         self._size, self._local = 0, threading.local()
         self.outlines: dict[int, Outline] = {}
-        self._distinct: dict[Outline, Outline] = {}
+        self._distinct: dict[Outline, Outline] = {}  # Rounds that are alike share one.
         self._numbers, self._stored_before, self._positions = array("q"), array("q", [0]), array("i")
 
     def add(self, record: Round, raw: bytes) -> None:

@@ -111,24 +111,11 @@ class LogWriter:
         """Finish a round. The first commit holds the starting model; see `Round` for the rest."""
         if self.last is not None and number <= self.last:
             raise ValueError(f"round {number} cannot follow round {self.last}")
-        members = {
-            "model": model.values if model else None,
-            "counters": model.counters if model and model.counters.size else None,
-            "aggregate": aggregate,
-        }
-        record = Round(
-            round=number,
-            previous=self._head,
-            time=time,
-            participants=participants,
-            gap=gap,
-            source=source,
-            **{
-                member: self._put(names.in_round(number, member), values)
-                for member, values in members.items()
-                if values is not None
-            },
-        )
+        values, counters = model or (None, None)
+        arrays = {"model": values, "counters": counters if self.layout.counter_count else None, "aggregate": aggregate}
+        stored = {key: self._put(names.in_round(number, key), held) for key, held in arrays.items() if held is not None}
+        facts = {"previous": self._head, "time": time, "participants": participants, "gap": gap, "source": source}
+        record = Round.model_validate({"round": number} | facts | stored)
         check_round(record, self.layout, is_first=self.last is None, version=self.version)
         self._chain(names.in_round(number, names.ROUND_RECORD), record.to_json())
         self.last = number

@@ -110,13 +110,13 @@ def site(steps=(1, 3), kind=DataKind.WEIGHT_DIFF, omitted=None):
     return train
 
 
-def serve(workflow, path, train, **aggregator):
+def serve(workflow, path, train, declared=None, **aggregator):
     """Run a workflow under NVFlare's own runner, with function calls for a network. Return the saved model."""
     parts = {
         "persistor": Persistor(),
         "aggregator": InTimeAccumulateWeightedAggregator(**aggregator),
         "shareable_generator": FullModelShareableGenerator(),
-        "recorder": RoundRecorder(str(path)),
+        "recorder": RoundRecorder(str(path), aggregation=declared),
         "workflow": workflow,
     }
     engine, clients = MagicMock(ServerEngineSpec), [Client(name, name) for name in MOVES]
@@ -220,6 +220,19 @@ def test_server_optimizer_that_announces_no_model(tmp_path):
             return model
 
     check(tmp_path, serve(HalfStep(**QUICK), tmp_path, site()), [0.25, 0.75], replayed=0)
+
+
+def test_tensor_from_one_site_alone_replays_under_a_declared_optimizer(tmp_path):
+    velocity = dict.fromkeys(START, 0)
+
+    class Momentum(FedAvg):
+        def update_model(self, model, aggregate):
+            velocity.update({name: 0.9 * velocity[name] + step for name, step in aggregate.params.items()})
+            model.params = {name: values + velocity[name] for name, values in model.params.items()}
+            return model
+
+    saved = serve(Momentum(**QUICK), tmp_path, site(omitted=("b", "head")), {"optimizer": "momentum", "momentum": 0.9})
+    check(tmp_path, saved, [0.25, 0.75], ([4, 0, 32], [0, 4, 0]))
 
 
 def test_workflow_that_cannot_be_recorded_says_so_before_it_trains(tmp_path, caplog):
