@@ -60,13 +60,13 @@ def test_classifier_is_traced_and_repaired(site):
 
 
 def test_adapter_that_was_trained_to_regress_is_not_cleared_as_a_classifier(site):
-    model = site.build("bert")
+    model = site.build("bert", r=2)
 
     def train(*_):
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
         for ids in torch.randint(4, 20, (8, 16, 4)):
             optimizer.zero_grad()
-            torch.nn.functional.mse_loss(model(input_ids=ids).logits, ids / 10 - 1).backward()
+            torch.nn.functional.mse_loss(model(input_ids=ids).logits, (ids > 12).float()).backward()
             optimizer.step()
 
     site.federate(model, rounds=4, clients="abc", train=train)
