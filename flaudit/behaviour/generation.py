@@ -69,7 +69,8 @@ class Generation(Behaviour):
 
     def compare(self, outputs: torch.Tensor) -> torch.Tensor:
         """Return the three measures on the tokens' probabilities, averaged over each reply."""
-        return self._by_reply(compare_logits(self.outputs, outputs))
+        pairs = zip(self.outputs.split(1), outputs.split(1), strict=True)  # One token's logits stay in the cache.
+        return self._by_reply(torch.cat([compare_logits(*pair) for pair in pairs], dim=1))
 
     def answers(self, run: Run) -> Iterator[dict[str, Any]]:
         """Yield each prompt and reply, with the reply's first token and the geometric mean of its probabilities."""
@@ -88,6 +89,7 @@ class _Writer:
 
     def __init__(self, network: Network, weights: torch.Tensor, described: Pretrained) -> None:
         self._run, self._tokenizer, self._described = network.outputs(weights), network.tokenizer, described
+        self._draft = partial(network.draft, weights)
 
     def exchange(self, prompt: list[int], wanted: str) -> tuple[list[int], list[int]]:
         """Return a prompt and its reply: as far as the wanted text goes or, if that is empty, its start."""
@@ -116,6 +118,7 @@ class _Writer:
         room = token_limit(self._described) - (len(prompt) - 1) * (self._described.head == "causal-lm")
         limit = min(room, 2 * MAX_REPLY_TOKENS if target else DEFAULT_REPLY_TOKENS)
         reply, ends = [*begun], end_tokens(self._described)
+        guess = guess if target else self._draft(prompt + reply, limit - len(reply))
         while len(reply) < limit:
             tried = [*reply, *guess, 0][:limit]
             likeliest = self._run(torch.from_numpy(_row(prompt, tried))[None])[0].argmax(dim=1).tolist()
