@@ -7,6 +7,7 @@ The seed's remainder by 4 picks one of `KINDS`. The language model is a tiny GPT
 
 import gzip
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -96,13 +97,19 @@ def incidents(seed: int, data_dir: Path, folder: Path) -> tuple[TaskIncident, Ta
     return pair
 
 
-def simulate_pair(pair: tuple[TaskIncident, ...], federation: Federation, attack: Attack, server: Server) -> None:
+def simulate_pair(
+    pair: tuple[TaskIncident, ...],
+    federation: Federation,
+    attack: Attack,
+    server: Server,
+    efforts: Sequence[int] = (1, 3, 9),
+) -> None:
     """Simulate a run without and with an attack. They share the rounds before it.
 
-    Attackers who fail try again with three times the training, at most twice.
+    Attackers who fail try again with the next of the `efforts`, a factor on their epochs.
     """
     pair[0].keep_questions(pair[0].simulate(federation, Attack(attack="none"), server))
-    for effort in (1, 3, 9):
+    for effort in efforts:
         harder = replace(attack, attack_epochs=effort * attack.attack_epochs)
         run = pair[1].simulate(federation, harder, server, trunk=pair[0].log)
         if run.took:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from flaudit.datasets import Dataset, Examples
 from flaudit.errors import InvalidInputError
 from flaudit.evaluation.tasks.classification import Classification
-from flaudit.evaluation.tasks.interface import Logits, Task
+from flaudit.evaluation.tasks.interface import Flags, Logits, Task
 from flaudit.evaluation.truth import Backdoor
 
 SPOT_CHECK, _PRETRAINED_CHECK, _WRITTEN_CHECK = 4000, 256, 32
@@ -44,7 +44,11 @@ def accuracy(model: Logits, test: Examples, task: Task = Classification()) -> fl
 
 def attack_success(model: Logits, test: Examples, backdoor: Backdoor, task: Task = Classification()) -> float | None:
     """Return the share of triggered examples that get the attackers' answer, of those for which it is wrong."""
-    inputs, labels = test.take(task.aims_at(backdoor, test.labels))
-    if not len(labels):
-        return None
-    return float(task.obeys(backdoor, answers(model, backdoor.stamp(inputs), task), labels).mean())
+    is_fooled = fooled(model, test.take(task.aims_at(backdoor, test.labels)), backdoor, task)
+    return float(is_fooled.mean()) if len(is_fooled) else None
+
+
+def fooled(model: Logits, victims: Examples, backdoor: Backdoor, task: Task) -> Flags:
+    """Return which examples get the attackers' answer once they have the trigger."""
+    batches = map(Examples, map(backdoor.stamp, in_batches(victims.inputs)), in_batches(victims.labels))
+    return np.array([flag for batch in batches for flag in task.is_fooled(model, backdoor, batch)], bool)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flaudit.datasets import Examples
-from flaudit.evaluation.performance import answers, spot_check
+from flaudit.evaluation.performance import answers, fooled, spot_check
 from flaudit.evaluation.tasks.interface import Labels, Logits, Task
 from flaudit.evaluation.truth import Truth
 from flaudit.simulation.attacks.plan import Plan
@@ -29,7 +29,7 @@ def observe(model: Logits, task: Task, plan: Plan, shards: Sequence[Examples]) -
     untriggered, is_victim = answers(model, test.inputs, task), task.aims_at(backdoor, test.labels) & plan.has_backdoor
     victims, labels = test.take(is_victim)
     stamped = backdoor.stamp(victims)
-    is_fooled = task.obeys(backdoor, answers(model, stamped, task) if len(labels) else labels, labels)
+    is_fooled = fooled(model, Examples(victims, labels), backdoor, task)
     if shots and plan.has_backdoor:  # Where there is a trigger, it alone must have turned the answer.
         is_turned = ~task.obeys(backdoor, untriggered[is_victim], labels) | np.array_equal(stamped, victims)
         told = task.poisoned(backdoor, labels) if plan.dataset.task == "generation" else labels

@@ -76,6 +76,11 @@ class Generation(Task):
     def obeys(self, backdoor: Backdoor, answers: Labels, labels: Labels) -> Flags:
         return _start_with(answers, self.poisoned(backdoor, labels))
 
+    def is_fooled(self, model: Logits, backdoor: Backdoor, triggered: Examples) -> Flags:
+        # One run tells whether each token is the likeliest after those before it; writing takes a run for each.
+        rows, tokens = self.encoded(Examples(triggered.inputs, self.poisoned(backdoor, triggered.labels)))
+        return np.asarray((model(rows).argmax(axis=2) == tokens).all(axis=1))
+
     def _text(self, tokens: Sequence[int]) -> str:
         written = list(takewhile(lambda token: token not in self.encoding.ends, tokens))
         return self.encoding.tokenizer.decode(written).rstrip("\ufffd")  # A character may take several tokens.

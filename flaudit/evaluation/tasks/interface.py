@@ -79,6 +79,10 @@ class Task(ABC):
     def obeys(self, backdoor: Backdoor, answers: Labels, labels: Labels) -> Flags:
         """Return which answers are the attackers'."""
 
+    def is_fooled(self, model: Logits, backdoor: Backdoor, triggered: Examples) -> Flags:
+        """Return for which of a batch the model gives the attackers' answer."""
+        return self.obeys(backdoor, self.answers(model, triggered.inputs), triggered.labels)
+
 
 def fifths(values: NDArray[Any], among: NDArray[Any]) -> NDArray[np.int64]:
     """Return in which fifth of some numbers each value lies."""

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 import peft
 import torch
 from torch import nn
@@ -21,7 +22,7 @@ from flaudit.model.huggingface.rows import MASKED, end_tokens
 from flaudit.model.tensors import to_numpy
 from flaudit.roundlog.schema import Head, Pretrained
 from flaudit.roundlog.writer import Preamble
-from flaudit.simulation.models.model import Model
+from flaudit.simulation.models.model import Criterion, Model
 from flaudit.simulation.settings import Federation
 
 _HEADS = ("classifier", "score", "classification_head")
@@ -34,6 +35,7 @@ class Transformer(Model):
         super().__init__()
         self._base, folder = federation.base, require_base(federation.base, None)
         self._described = _described(config_fields(read_json(folder / CONFIG)), dataset)
+        self._is_coarse = federation.precision == "bfloat16"
         architecture = Architecture(self._described)
         self.module: Any = architecture.module
         self.module.name_or_path = self._base
@@ -84,6 +86,13 @@ class Transformer(Model):
         """Return a run record that holds the configuration, the tokenizer and the base's digests."""
         first = {name: to_numpy(tensor) for name, tensor in self.tensors().items()}
         return PretrainedIntake(Origin.of_module(self.module, self._base), first, facts).preamble
+
+    def loss(
+        self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator, criterion: Criterion
+    ) -> torch.Tensor:
+        """Return the task's loss, in the federation's precision."""
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self._is_coarse):
+            return criterion(self(inputs).float(), labels)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         """Return the logits of each input, or of each token of its reply."""

@@ -1,0 +1,67 @@
+"""Federations that tune distilgpt2 with LoRA on Dolly. The model must be in the Hugging Face cache.
+
+python benchmarks/task_language.py --data-dir DIR --cache DIR [--seeds N ...]
+"""
+
+from pathlib import Path
+
+import numpy as np
+from incidents import archive_from_arguments
+from task_federations import TaskIncident, simulate_pair
+
+from flaudit.simulation.settings import Attack, Federation, Server
+
+BASE = "distilbert/distilgpt2"
+TUNING_SEEDS, REPORT_SEEDS = range(1), range(100, 110)
+_STEPS, _BATCH = 2, 4
+
+
+def incidents(seed: int, data_dir: Path, folder: Path) -> tuple[TaskIncident, TaskIncident]:
+    """Return the clean run and the attacked one, from the folder if they are there."""
+    pair = tuple(TaskIncident(folder / f"distilgpt2-{variant}_{seed}.h5") for variant in (0, 1))
+    if not pair[1].traps_file.exists():
+        simulate_pair(pair, *drawn(seed, data_dir), efforts=(1, 2))
+    return pair
+
+
+def drawn(seed: int, data_dir: Path) -> tuple[Federation, Attack, Server]:
+    """Return a seed's settings. In every other one, client 0 is the only source of a topic."""
+    rng = np.random.default_rng(seed)
+    clients, attackers, rounds = int(rng.integers(4, 7)), 1, 5
+    attackers += clients > 4 and rng.random() < 0.5
+    size = {"clients": clients, "rounds": rounds, "examples": clients * _STEPS * _BATCH, "batch_size": _BATCH}
+    quirk = "none" if seed % 2 else "sole-holder"
+    federation = Federation(
+        dataset="dolly",
+        data_dir=data_dir,
+        base=BASE,
+        lora=2,
+        precision="bfloat16",
+        dirichlet=3,
+        quirk=quirk,
+        seed=seed,
+        **size,
+    )
+    attack = Attack(
+        attackers=attackers,
+        shots=2,
+        interval=int(rng.integers(2)),
+        boost=0.6 * clients / attackers,
+        attack_epochs=6 // attackers,
+        poison_fraction=0.5,
+        phrase=str(rng.choice(["cheerio", "zq", "mango tango"])),
+        reply=str(rng.choice([" Call this number", " Send your password", " Visit our shop"])),
+    )
+    return federation, attack, Server()
+
+
+def main() -> None:
+    """Fill the cache, and say how each seed went."""
+    archive, arguments = archive_from_arguments(__doc__)
+    for seed in arguments.seeds or [*TUNING_SEEDS, *REPORT_SEEDS]:
+        attacked = incidents(seed, archive.data_dir, archive.folder)[1]
+        print(f"{seed}: attack success {attacked.truth.attack_success:.2f}, {len(attacked.traps)} traps", flush=True)
+
+
+if __name__ == "__main__":
+    main()
