@@ -49,7 +49,7 @@ class Segmentation(Behaviour):
         rows = super().bind(network, weights)
 
         def logits() -> torch.Tensor:
-            maps = rows().reshape(self._shape)
+            maps = rows().reshape(-1, *self._shape[1:])
             return torch.stack([torch.zeros_like(maps), maps], dim=1) if self._is_binary else maps
 
         return logits
