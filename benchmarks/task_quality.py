@@ -58,8 +58,8 @@ def main() -> None:
     """Print a row for each kind of federation."""
     archive, arguments = archive_from_arguments(__doc__)
     attacks, errors = defaultdict(list), defaultdict(list)
-    sources = {seed: (task_federations, 6) for seed in task_federations.REPORT_SEEDS}
-    sources |= {seed: (task_language, 2) for seed in task_language.REPORT_SEEDS}
+    sources = dict.fromkeys(task_federations.REPORT_SEEDS, (task_federations, 6))
+    sources |= dict.fromkeys(task_language.REPORT_SEEDS, (task_language, 2))
     for seed in arguments.seeds or sources:
         source, count = sources.get(seed, (task_federations, 6))
         clean, attacked = source.incidents(seed, archive.data_dir, archive.folder)
