@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
     from flaudit.model.huggingface.intake import PretrainedIntake
 
+_VECTORS = 5
+
 
 class Recorder:
     """Writes a round log while a server trains. Use it as a context manager, or call `close`.
@@ -86,6 +88,7 @@ class Recorder:
         }
         self._aliases = {_id_of(client): _id_of(name) for client, name in (aliases or {}).items()}
         self._journal: Journal | None = None
+        self._vectors: list[dict[str, AnyArray]] | None = []
         self._lock = threading.RLock()
 
     def __enter__(self) -> Self:
@@ -153,8 +156,11 @@ class Recorder:
     def end_round(self, weights: Weights | None) -> None:
         """Commit the round with the new global model, or with None if the server kept the old one."""
         with self.guarded("a round's end"):
+            found = None if weights is None else self._trained(as_arrays(weights), is_global=True)
             if self._journal is not None:
-                self._journal.end(None if weights is None else self._trained(as_arrays(weights), is_global=True))
+                self._journal.end(found)
+            if found and len(found) == 1:
+                self._check_order(found)
 
     def close(self) -> None:
         """Seal the log. A later round opens it again."""
@@ -189,6 +195,25 @@ class Recorder:
         if self._journal is not None:
             self._journal.begin(found, number)
 
+    def _check_order(self, found: Mapping[str, AnyArray]) -> None:
+        """Keep the first few global models that are flat vectors, until their training can show a wrong order."""
+        if self._module is None or self._example is None or (vectors := self._vectors) is None:
+            return
+        vectors.append({name: values.copy() for name, values in found.items()})
+        if len(vectors) == _VECTORS:
+            from flaudit.model.fitting import unwrapped  # Deferred: only a module needs torch.
+            from flaudit.model.order import check_order
+
+            self._vectors = None
+            with self.guarded("the model as it is trained"):
+                check_order(unwrapped(self._module), range(_VECTORS), vectors.__getitem__, self._inputs())
+
+    def _inputs(self) -> Any:
+        from flaudit.model.parts import example_of
+
+        given = self._example if isinstance(self._example, Mapping) else {"": self._example}
+        return None if self._example is None else example_of(as_arrays(given))
+
     def _is_outgrown(self, journal: Journal, found: Mapping[str, AnyArray]) -> bool:
         if self._pretrained is None:
             return journal.is_outgrown_by(found)
@@ -208,7 +233,6 @@ class Recorder:
         from flaudit.model.adoption import preamble_at  # Deferred: only a module needs torch.
         from flaudit.model.fitting import unwrapped
         from flaudit.model.huggingface import UnlistedError, pretrained_of
-        from flaudit.model.parts import example_of
 
         self._pretrained = None
         try:
@@ -218,9 +242,7 @@ class Recorder:
                 if self._example is None:
                     raise
             if self._pretrained is None:
-                given = self._example if isinstance(self._example, Mapping) else {"": self._example}
-                example = None if self._example is None else example_of(as_arrays(given))
-                preamble = preamble_at(self._module, found, example, may_thaw=True, **self._facts)
+                preamble = preamble_at(self._module, found, self._inputs(), may_thaw=True, **self._facts)
             else:
                 preamble = self._pretrained.preamble
             check_run(preamble.run)

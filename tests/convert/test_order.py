@@ -2,6 +2,7 @@
 
 import copy
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from flaudit.convert.settings import Conversion
 from flaudit.errors import InvalidInputError
 from flaudit.inspection.summary import info
 from flaudit.model.order import check_logged_order
+from flaudit.record import Recorder
 from flaudit.roundlog import RoundLog
 
 DIGITS = load_digits()
@@ -77,6 +79,18 @@ def test_other_order_is_refused_with_its_cause(save, tensors_of, cause):
     save(tensors_of)
     with pytest.raises(InvalidInputError, match=cause):
         convert(".", "log.h5", WITH_MODEL)
+
+
+@pytest.mark.parametrize("order", [list, sorted])
+def test_recorder_reports_another_order_while_training_goes_on(order, tmp_path, caplog):
+    vectors = [torch.cat([state[name].flatten() for name in order(state)]) for state in states()]
+    with Recorder(tmp_path, model=build(), example=IMAGES[:32]) as recorder:
+        for before, after in pairwise(vectors):
+            recorder.begin_round(before)
+            recorder.add_update("a", after)
+            recorder.end_round(after)
+    for said in (caplog.text, " ".join(info(tmp_path).cautions)):
+        assert ("sorted by name" in said) == (order is sorted)
 
 
 def test_log_without_a_model_is_checked_on_the_sample(save):
