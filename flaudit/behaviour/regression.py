@@ -58,10 +58,10 @@ class Regression(Behaviour):
         near = places.clamp(-reach, reach)
         return near + (places - near).asinh()
 
-    def log_odds(self, outputs: torch.Tensor) -> torch.Tensor:
-        """Return how near each output is to the given answer. One that is far beyond it does not give it either."""
-        half = self._gaps / self._units / 2
-        return (half - (self._places(outputs) - half).abs()).clamp(min=-half)
+    def is_given(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Return which outputs are near the given answer. One that is far beyond it does not give it either."""
+        places = self._places(outputs)
+        return (places > 0) & (places < self._gaps / self._units)
 
     def compare(self, outputs: torch.Tensor) -> torch.Tensor:
         """Return the errors' cosine, the outputs' distance, and a divergence that grows with it up to log 2."""
