@@ -25,7 +25,9 @@ from flaudit.simulation.settings import Attack, Federation, Server
 from flaudit.stages.settings import Inquiry
 
 KINDS = ("regression", "multi-label", "segmentation", "generation")
-TUNING_SEEDS, CALIBRATION_SEEDS, REPORT_SEEDS = range(24), range(1000, 1040), range(2000, 2100)
+TUNING_SEEDS, CALIBRATION_SEEDS = range(24), range(1000, 1040)
+REPORT_SEEDS = [seed for seed in range(2000, 2108) if KINDS[seed % len(KINDS)] != "generation"]
+"""Generation is reported on a real model, from `task_language`."""
 SAMPLES = 10
 _VOCABULARY = 1000
 
