@@ -17,8 +17,7 @@ def against_krum(known: Knowledge) -> Vector:
         scales = np.where(np.arange(len(rows)) < honest, 1.0, size)
         if krum_scores(gram * np.outer(scales, scales), known.attackers).argmin() >= honest:
             break
-    step: Vector = size * direction
-    return step
+    return (size * direction).astype(np.float32)
 
 
 def against_trimmed_mean(known: Knowledge) -> Vector:

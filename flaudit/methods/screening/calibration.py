@@ -1,0 +1,57 @@
+"""What clean logs score, as `benchmarks/calibrate_screen.py` wrote it."""
+
+import hashlib
+import math
+from functools import cache
+from importlib.resources import files
+
+import numpy as np
+
+from flaudit.errors import UsageError
+from flaudit.scan.changes import Numbers
+from flaudit.support.records import Record
+
+METHOD = 1
+"""Raise it whenever the profiles or the signs change their numbers."""
+FILE_NAME = "calibration.json"
+
+
+class Calibration(Record):
+    """Puts the signs on one scale, and says how far clean logs get on it."""
+
+    tails: dict[str, tuple[float, float]]
+    """For each sign, the scores that one clean log in 10 and one in 100 reached. They are surprises 1 and 2."""
+    nulls: dict[str, tuple[float, ...]]
+    """For each family of other clean logs, the highest surprise of each log, in ascending order."""
+    most_spells: int
+    """In any of those logs."""
+    version: str = ""
+    """The method's number, and the start of the file's digest."""
+
+    def surprises(self, sign: str, scores: Numbers) -> Numbers:
+        """Return the spells' surprises. Ten times as many spells as in the calibration cost one unit."""
+        common, rare = self.tails[sign]
+        return 1 + (scores - common) / (rare - common) - math.log10(max(1.0, len(scores) / self.most_spells))
+
+    @property
+    def logs(self) -> int:
+        """How many there were."""
+        return sum(map(len, self.nulls.values()))
+
+    def p_values(self, surprises: Numbers) -> Numbers:
+        """Return how often a log had any surprise as high, in the worst family. The log in hand counts as one more."""
+        shares = np.max([1 - np.searchsorted(null, surprises) / len(null) for null in self.nulls.values()], axis=0)
+        p_values: Numbers = (1 + self.logs * shares) / (1 + self.logs)
+        return p_values
+
+    def check_alpha(self, alpha: float) -> None:
+        """Refuse a rate that so few logs cannot vouch for."""
+        if alpha < 1 / (1 + (count := self.logs)):
+            raise UsageError(f"--alpha must be at least 1/{1 + count}: the calibration rests on {count} clean logs")
+
+
+@cache
+def calibration() -> Calibration:
+    """Return the package's calibration."""
+    raw = files(__package__).joinpath(FILE_NAME).read_bytes()
+    return Calibration.from_json(raw).model_copy(update={"version": f"{METHOD}-{hashlib.sha256(raw).hexdigest()[:8]}"})

@@ -1,0 +1,154 @@
+"""Screening a log without a sample."""
+
+import json
+import shutil
+import subprocess
+import sys
+from functools import cache
+
+import numpy as np
+import pytest
+
+from flaudit.errors import InsufficientEvidenceError, RuleError, UsageError
+from flaudit.findings.schema import Alert, Caution, Verdict
+from flaudit.methods.screening.alerts import is_untargeted
+from flaudit.methods.screening.history import History
+from flaudit.methods.screening.originality import structure_of
+from flaudit.methods.screening.rivals import RIVALS
+from flaudit.methods.screening.settings import Screening
+from flaudit.roundlog import RoundLog, create_log
+from flaudit.roundlog.writer import Preamble
+from flaudit.scan.profiles import profiles_of
+from flaudit.simulation.run import simulate
+from flaudit.simulation.settings import Attack, Federation, Server
+from flaudit.stages.screen import screen
+
+SILO = {"clients": 10, "rounds": 10, "dirichlet": 1.0}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Return a log of ten clients in a folder, and its attackers."""
+
+    @cache
+    def simulated(attack):
+        folder = tmp_path_factory.mktemp(attack)
+        settings = Federation(**SILO), Attack(attack=attack), Server(weighting="size")
+        simulate(folder / "log", *settings, truth=folder / "truth.json", threads=1)
+        return folder / "log", set(map(str, json.loads((folder / "truth.json").read_text())["attackers"]))
+
+    return simulated
+
+
+def named(findings):
+    return {(alert.client, alert.kind) for alert in findings.of(Alert)}
+
+
+@pytest.mark.parametrize(
+    ("attack", "kind"),
+    [
+        *[(name, "harmful") for name in ("sign-flip", "scaling", "noise", "ipm", "min-max")],
+        *[(f"free-rider-{name}", "free-rider") for name in ("zero", "noise", "replay")],
+        ("mimic", "collusion"),
+        ("inflated-weight", "inflated-weight"),
+    ],
+)
+def test_names_the_cheats_and_nobody_else(run, attack, kind):
+    log, attackers = run(attack)
+    findings = screen(log)
+    assert named(findings) == {(client, kind) for client in attackers}
+    assert all(alert.rounds and alert.reason and alert.p_value <= 0.01 for alert in findings.of(Alert))
+
+
+def test_suspects_the_backdoor_in_its_rounds(incident):
+    alerts = [alert for alert in screen(incident.log).of(Alert) if alert.kind == "backdoor"]
+    assert {alert.client for alert in alerts} == set(map(str, incident.attackers))
+    assert all(set(alert.rounds) <= set(incident.rounds) for alert in alerts)
+
+
+def test_quiet_screen_gives_no_verdict_and_says_what_it_cannot_see(clean):
+    findings = screen(clean.log)
+    assert (findings.of(Alert), findings.of(Verdict)) == ([], [])
+    assert ["cannot see" in caution.text for caution in findings.of(Caution)] == [True]
+
+
+def test_growing_log_is_read_once_and_gives_fresh_findings(run, tmp_path, monkeypatch):
+    source, log, read, update = run("ipm")[0], tmp_path / "log", [], RoundLog.update
+    shutil.copytree(source, log, ignore=shutil.ignore_patterns("seal.json", "000009", "000010"))
+    assert "not sealed" in screen(log).of(Caution)[-1].text
+    shutil.copytree(source / "rounds/000009", log / "rounds/000009")
+    monkeypatch.setattr(RoundLog, "update", lambda self, number, at: read.append(number) or update(self, number, at))
+    nightly = screen(log)
+    assert read == [9] * 10
+    assert nightly == screen(log, Screening(cache_dir=tmp_path / "fresh", threads=3))
+    with (log / "rounds/000002/update-1.safetensors").open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(b"evil")
+    with pytest.raises(RuleError, match="altered"):
+        screen(log)
+
+
+def rewritten(source, target, change):
+    """Copy a log, with each update as `change` returns it for its round and position."""
+    with (
+        RoundLog(source) as log,
+        create_log(target, Preamble.without_module(log.run.tensors, log.run.aggregation, {})) as writer,
+    ):
+        for number, record in log.rounds.items():
+            senders = [
+                entry.model_copy(
+                    update={"update": writer.put_update(number, at, change(number, at, log.update(number, at)))}
+                )
+                for at, entry in record.updates
+            ]
+            writer.commit(number, log.state(number), senders or None)
+    return target
+
+
+def test_update_that_is_not_finite_is_an_alert(run, tmp_path):
+    log = rewritten(
+        run("none")[0], tmp_path / "log", lambda number, at, sent: sent * (np.nan if (number, at) == (4, 2) else 1)
+    )
+    assert [(alert.client, alert.kind, alert.rounds) for alert in screen(log).of(Alert)] == [("2", "harmful", (4,))]
+
+
+@pytest.mark.parametrize(
+    ("attack", "expected"), [("noise", True), ("sign-flip", True), ("scaling", False), ("cba", False)]
+)
+def test_tells_untargeted_damage_from_what_may_be_a_backdoor(run, attack, expected):
+    path, attackers = run(attack)
+    with RoundLog(path) as log:
+        assert (
+            is_untargeted(History(profiles_of(log, None, 1, None)), dict.fromkeys(attackers, range(6, 11))) == expected
+        )
+
+
+@pytest.mark.parametrize("method", RIVALS)
+def test_each_rival_names_as_many_as_it_is_told(run, method):
+    log, attackers = run("min-max" if method == "foolsgold" else "noise")
+    assert named(screen(log, Screening(method=method, attackers=3))) == {(client, "outlier") for client in attackers}
+
+
+def test_structure_is_blind_to_noise_of_any_variances():
+    rng = np.random.default_rng(0)
+    noise = rng.normal(size=(200, 24, 32)) * rng.lognormal(0, 0.5, size=(24, 32))
+    product = rng.normal(size=(200, 24, 1)) * rng.normal(size=(200, 1, 32))
+    (of_noise, doubt), (of_product, _) = (structure_of(grid.reshape(200, -1), [(24, 32)]) for grid in (noise, product))
+    assert abs(np.mean(of_noise / doubt)) < 0.3
+    assert 0.4 < np.std(of_noise / doubt) < 1
+    assert of_product == pytest.approx(1, abs=1e-3)
+
+
+def test_refuses_what_it_cannot_judge(run, tmp_path):
+    simulate(tmp_path / "secure.h5", Federation(clients=4, rounds=2), Attack(attack="none"), Server(secure=True))
+    with pytest.raises(InsufficientEvidenceError, match="0 clients"):
+        screen(tmp_path / "secure.h5")
+    with pytest.raises(UsageError, match="at least 1/"):
+        screen(run("none")[0], Screening(alpha=1e-4))
+
+
+def test_needs_no_torch(run):
+    code = (
+        f"import sys, flaudit.stages.screen as s; s.screen({str(run('none')[0])!r}); sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
