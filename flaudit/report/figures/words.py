@@ -1,4 +1,4 @@
-"""The words of a text on which the model's answer rests, for any task: each is left out in turn."""
+"""The words of a text on which the model's answer rests, for any task: each is replaced in turn."""
 
 from copy import copy
 
@@ -6,15 +6,16 @@ import numpy as np
 import torch
 
 from flaudit.behaviour.probe import Probe
-from flaudit.model.huggingface.rows import MASKED, stacked
+from flaudit.model.huggingface.rows import MASKED
 from flaudit.report.blocks import Quote
 
 _MAX_PASSAGES, _MAX_RUNS, _MAX_SHOWN = 24, 256, 600
+_FILLER = " the"  # Leaving a word out would move all the later ones, which can change an answer by itself.
 _LEAST_FALL = 1.0  # In log-odds. Less is no reason to point at a word.
 
 
 def words_that_mattered(probe: Probe) -> Quote:
-    """Return the first sample's text, marked where leaving a word out lowers the answer's log-odds most."""
+    """Return the first sample's text, marked where replacing a word lowers the answer's log-odds most."""
     tokenizer, inputs = probe.network.tokenizer, probe.behaviour.inputs
     ids, segments = inputs[0].numpy()
     places = np.flatnonzero((ids != MASKED) & ((segments == 0) | (probe.task != "generation")))
@@ -36,16 +37,16 @@ def words_that_mattered(probe: Probe) -> Quote:
     caption = f"No single {unit} of this text carries the answer." * (count > 1)
     if any(marks):
         caption = (
-            f"Each {unit} was left out in turn, and the answer weakened most without what is marked. "
+            f"Each {unit} was replaced by a neutral one in turn, and the answer weakened most without what is marked. "
             "Every answer rests on some words, so that alone shows no trigger."
         )
     return Quote(list(zip(texts, marks, strict=True)), caption)
 
 
 def _log_odds_without(probe: Probe, places: list[int]) -> float:
-    behaviour = copy(probe.behaviour)
-    first, *others = behaviour.inputs.numpy()
-    behaviour.inputs = torch.from_numpy(stacked([np.delete(first, places, axis=1), *others]))
+    behaviour, filler = copy(probe.behaviour), probe.network.tokenizer.encode(_FILLER, is_bare=True)[0]
+    behaviour.inputs = behaviour.inputs.clone()
+    behaviour.inputs[0, 0, places] = int(filler[-1]) if len(filler) else 0
     with torch.no_grad():
         return float(behaviour.log_odds(behaviour.bind(probe.network, probe.released)())[0])
 
