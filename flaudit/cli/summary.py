@@ -7,15 +7,17 @@ from collections.abc import Iterator, Sequence
 from flaudit.cli.terminal import table
 from flaudit.findings import Findings
 from flaudit.findings.answers import said
-from flaudit.findings.omissions import omissions_of, unlisted_cautions
+from flaudit.findings.omissions import omissions_of
 from flaudit.findings.schema import Alert, ClientFinding, Edited, Erasure, Metric, Repair, Sample, Similarity
 from flaudit.report.naming import Naming
 from flaudit.report.outcome import (
     HEADLINES,
     MAX_NAMES,
     MAX_ROWS,
+    cautions_of,
     expected_loss,
     how_often,
+    lead_of,
     named_by_analyst,
     outcome_of,
 )
@@ -105,9 +107,9 @@ def _clients(findings: Findings, naming: Naming) -> list[tuple[object, ...]]:
 
 
 def _alerts(findings: Findings, naming: Naming) -> list[tuple[object, ...]]:
-    alerts = sorted(findings.each(Alert), key=lambda alert: alert.p_value or 0)
+    alerts = naming.alerts(findings.each(Alert))
     rows = [
-        (naming.client(alert.client), alert.kind, _p_value(alert.p_value), spans(alert.rounds, MAX_NAMES))
+        (alert.client, alert.kind, _p_value(alert.p_value), spans(alert.rounds, MAX_NAMES))
         for alert in alerts[:MAX_ROWS]
     ]
     return [("Client", "Lead", "p-value", "Rounds"), *rows, *_rest(alerts, 4)] if alerts else []
@@ -135,11 +137,12 @@ def _conclusions(findings: Findings, naming: Naming) -> Iterator[str]:
             else ""
         )
         yield f"Verdict: {_VERDICTS[outcome]}. {verdict.reason}{rarity}"
-        yield from (f"Caution: {caution}" for caution in unlisted_cautions(findings))
     elif findings.step("detect-rounds") is not None:
         yield "This method flags some rounds of any log. Run flaudit attribute for a verdict."
     elif outcome in ("leads", "quiet"):
+        yield from (f"{alert.client}: {lead_of(alert)}" for alert in naming.alerts(findings.each(Alert))[:MAX_ROWS])
         yield f"{HEADLINES[outcome]}."
+    yield from (f"Caution: {caution}" for caution in cautions_of(findings))
     for erasure in findings.of(Erasure):
         clients = listed(naming.clients(erasure.clients), MAX_NAMES)
         yield f"Removal of {clients}, as the analyst asked: {_account(erasure, naming)}"

@@ -16,7 +16,7 @@ from flaudit.compliance.facts import Facts
 from flaudit.compliance.law import LAW
 from flaudit.compliance.lineage import backdoor_lineage, erasure_lineage
 from flaudit.evaluation.models import repaired_file
-from flaudit.findings.omissions import omissions_of, unlisted_cautions
+from flaudit.findings.omissions import omissions_of
 from flaudit.findings.schema import (
     Alert,
     ClientFinding,
@@ -32,7 +32,7 @@ from flaudit.findings.schema import (
 from flaudit.inspection.bundle import findings_sha256
 from flaudit.report.content import Exhibit, Incident, Report, Suspect, Unjudged
 from flaudit.report.naming import Naming, natural_order
-from flaudit.report.outcome import named_by_analyst, outcome_of
+from flaudit.report.outcome import cautions_of, named_by_analyst, outcome_of
 from flaudit.report.rerun import commands_for
 from flaudit.report.yardstick import likeness_of
 from flaudit.support.digests import file_sha256
@@ -77,7 +77,6 @@ def _incident(facts: Facts, naming: Naming) -> Incident:
     evidence, earlier = verdict.evidence if verdict else {}, findings.of(Verdict)[:-1]
     controls = by_kind.values() if isinstance(by_kind := evidence.get("controls"), dict) else [by_kind]
     others = (judged.score for judged in findings.each(ClientFinding) if not judged.flagged)
-    alerts = (alert.model_copy(update={"client": naming.client(alert.client)}) for alert in findings.each(Alert))
     erasure = _last(findings.of(Erasure), naming)
     return Incident(
         verdict=verdict.verdict if verdict else "not-investigated",
@@ -96,7 +95,7 @@ def _incident(facts: Facts, naming: Naming) -> Incident:
         highest_other_score=None if "clients" in decided else max(others, default=None),
         repair=_last(findings.of(Repair), naming),
         erasure=erasure and erasure.model_copy(update={"clients": tuple(naming.clients(erasure.clients))}),
-        alerts=sorted(alerts, key=lambda alert: (alert.p_value or 0, natural_order(alert.client), alert.kind)),
+        alerts=naming.alerts(findings.each(Alert)),
         metrics={metric.name: metric.value for metric in findings.of(Metric)},
         unjudged=list(_unjudged(facts, naming)),
         is_edited=bool(findings.of(Edited)),
@@ -135,7 +134,7 @@ def _unjudged(facts: Facts, naming: Naming) -> Iterator[Unjudged]:
 
 
 def _warnings(facts: Facts, naming: Naming) -> Iterator[str]:
-    yield from unlisted_cautions(facts.findings)
+    yield from cautions_of(facts.findings)
     if facts.findings.of(Edited):
         yield "The findings were edited after they were made, and accepted with --accept-edited."
     try:

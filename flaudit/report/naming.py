@@ -13,7 +13,7 @@ from flaudit.errors import FlauditError, InsufficientEvidenceError, RuleError
 
 if TYPE_CHECKING:
     from flaudit.findings.omissions import Omission
-    from flaudit.findings.schema import Sample
+    from flaudit.findings.schema import Alert, Sample
     from flaudit.roundlog import RoundLog
 
 # Messages quote whatever they take from an input, except a manifest's keys.
@@ -45,6 +45,16 @@ class Naming:
     def clients(self, clients: Iterable[str]) -> list[str]:
         """Return several names, in an order that says nothing of the ids behind them."""
         return sorted(map(self.client, clients), key=natural_order)
+
+    def alerts(self, alerts: Iterable["Alert"]) -> list["Alert"]:
+        """Return alerts for the report, the strongest first. Their evidence may name a second client."""
+        named = []
+        for alert in alerts:
+            like = {"like": self.client(other)} if isinstance(other := alert.evidence.get("like"), str) else {}
+            named.append(
+                alert.model_copy(update={"client": self.client(alert.client), "evidence": alert.evidence | like})
+            )
+        return sorted(named, key=lambda alert: (alert.p_value or 0, natural_order(alert.client), alert.kind))
 
     def detail(self, omission: "Omission") -> str:
         """Return why something was not judged, unless that quotes a path."""

@@ -8,7 +8,7 @@ from flaudit.compliance.dates import Period
 from flaudit.report.content import Report
 from flaudit.report.legal import concerned
 from flaudit.report.opening import actions, summary_of
-from flaudit.report.outcome import HEADLINES
+from flaudit.report.outcome import HEADLINES, lead_of
 
 Event = dict[str, object]
 
@@ -51,7 +51,7 @@ def ocsf_events(report: Report) -> Iterator[Event]:
         info = {"title": HEADLINES["quiet"], "desc": " ".join([summary_of(report), *report.warnings])}
         yield _event(report, _DETECTION, _INFORMATIONAL, "screen", info)
     for alert in incident.alerts:
-        info = {"title": f"A lead from a screen, not an accusation: {alert.kind}", "desc": alert.reason}
+        info = {"title": f"A lead from a screen, not an accusation: {alert.kind}", "desc": lead_of(alert)}
         yield _event(report, _DETECTION, _LOW, f"alert {alert.kind} {alert.client}", info) | {
             "resources": _resources([(alert.client, list(alert.rounds))]),
             "unmapped": {"kind": alert.kind, "p_value": alert.p_value, "edited": incident.is_edited},

@@ -7,7 +7,7 @@ from flaudit.findings.schema import Alert, Erasure
 from flaudit.report.blocks import Banner, Block, Cell, Heading, Items, Paragraph, Quote, Table
 from flaudit.report.content import Incident, Report, Suspect
 from flaudit.report.legal import nearest_deadline
-from flaudit.report.outcome import HEADLINES, MAX_NAMES, MAX_ROWS, expected_loss, how_often
+from flaudit.report.outcome import HEADLINES, MAX_NAMES, MAX_ROWS, expected_loss, how_often, lead_of
 from flaudit.support.wording import clock_time, counted, listed, spans
 
 PAGE_ROWS = 6
@@ -104,7 +104,7 @@ def alerts_table(alerts: Sequence[Alert], limit: int) -> Iterator[Block]:
     rows: list[list[str | Cell]] = [
         [
             Cell(alert.client, style="strong"),
-            Cell(alert.kind, [alert.reason]),
+            Cell(alert.kind, [lead_of(alert)]),
             spans(alert.rounds, MAX_NAMES),
             _sureness(alert.p_value, "honest logs raise an alert this strong"),
         ]

@@ -3,7 +3,8 @@
 from typing import Literal
 
 from flaudit.findings import Findings
-from flaudit.findings.schema import Alert, Erasure, Repair
+from flaudit.findings.omissions import unlisted_cautions
+from flaudit.findings.schema import Alert, Caution, Erasure, Repair
 
 MAX_ROWS, MAX_NAMES = 25, 12
 """How many rows a table shows, and how many names or runs of rounds a list does."""
@@ -40,6 +41,17 @@ def outcome_of(findings: Findings) -> Outcome:
     if findings.step("screen"):
         return "leads" if findings.of(Alert) else "quiet"
     return "not-investigated"
+
+
+def cautions_of(findings: Findings) -> list[str]:
+    """Return what limits the verdict or, without one, whatever else was done. Omissions are listed apart."""
+    return unlisted_cautions(findings) if findings.verdict else [caution.text for caution in findings.each(Caution)]
+
+
+def lead_of(alert: Alert) -> str:
+    """Return an alert's evidence in words, with the client that it resembles."""
+    like = alert.evidence.get("like")
+    return f"{alert.reason} The closest is {like}." if like else alert.reason
 
 
 def how_often(p_value: float) -> str:

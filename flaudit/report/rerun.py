@@ -8,6 +8,7 @@ from pathlib import PurePath
 from pydantic import JsonValue
 
 from flaudit.findings.schema import Step
+from flaudit.methods.screening.settings import Screening
 from flaudit.report.content import Incident
 from flaudit.roundlog import RoundLog
 from flaudit.stages.settings import Attribution, Detection, Inquiry, Judgement, Remedy
@@ -16,7 +17,8 @@ from flaudit.support.options import flag_of
 REFERENCE = "REFERENCE"
 """Stands for the file of clean data, which a step knows only by its digest."""
 _STAGES = ("similarity", "detect-rounds", "attribute", "repair")
-_OPTIONS = {field.name for group in (Inquiry, Judgement, Detection, Attribution, Remedy) for field in fields(group)}
+_SETTINGS = (Inquiry, Judgement, Detection, Attribution, Remedy, Screening)
+_OPTIONS = {field.name for group in _SETTINGS for field in fields(group)}
 
 
 def commands_for(steps: Sequence[Step], incident: Incident, path: str, log: RoundLog) -> list[str]:
@@ -42,12 +44,8 @@ def commands_for(steps: Sequence[Step], incident: Incident, path: str, log: Roun
 
 def _options(params: dict[str, JsonValue]) -> Iterator[str]:
     for name, value in params.items():
-        if (
-            name not in _OPTIONS
-            or value is None
-            or value is False
-            or (name == "method" and value in ("default", "analyst"))
-        ):
+        is_implied = name == "method" and value in ("default", "analyst")
+        if name not in _OPTIONS or is_implied or value is None or value is False:
             continue
         yield flag_of(name)
         if value is not True:

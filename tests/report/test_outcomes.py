@@ -8,7 +8,8 @@ import pytest
 
 from flaudit.cli.summary import summarise
 from flaudit.findings import Findings, dump_findings, read_findings
-from flaudit.findings.schema import Alert, Erasure, Repair
+from flaudit.findings.schema import Alert, Caution, Erasure, Repair, Verdict
+from flaudit.methods.screening.settings import SCOPE
 from flaudit.report.settings import Audit
 from flaudit.report.writing import compliance_report
 from flaudit.roundlog import RoundLog
@@ -41,18 +42,21 @@ def test_analysts_decision_is_never_our_finding(case, override):
 
 def test_alerts_are_leads(blank):
     alert = Alert(client="17", kind="free-rider", rounds=[6, 7, 9], p_value=0.001, reason="It sent back the model.")
-    findings = blank.then("screen", {}, [alert])
+    findings = blank.then("screen", {}, [alert.model_copy(update={"evidence": {"like": "partner-x"}})])
     for text in told(findings):
         assert "free-rider" in text
         assert re.search("leads?,? .*not (an )?accusation", text)
         assert not re.search("Suspect|Suspend|Verdict", text)
-    report = compliance_report(findings, audit=Audit(pseudonymise=True)).report
-    assert report.incident.alerts[0].client.startswith("P-")
+        assert "partner-x" in text
+    written = compliance_report(findings, audit=Audit(pseudonymise=True), format="json")
+    assert written.report.incident.alerts[0].client.startswith("P-")
+    assert b"partner-x" not in written.raw
 
 
-def test_quiet_screen_clears_nothing(blank):
-    for text in told(blank.then("screen", {})):
+def test_quiet_screen_clears_nothing_and_says_what_it_cannot_see(blank):
+    for text in told(blank.then("screen", {}, [Caution(text=SCOPE)])):
         assert "does not clear the model" in text
+        assert "cannot see" in text
         assert not re.search(r"\bclean\b", text, re.IGNORECASE)
 
 
@@ -93,3 +97,11 @@ def test_printed_commands_give_the_same_findings(sample, shell, tmp_path, monkey
     Path("fixed.pt").unlink()
     shell("\n".join(re.findall(r"^    (.*)", markdown, re.MULTILINE)))
     assert Path("again.jsonl").read_bytes() == dump_findings(findings)
+
+
+def test_untargeted_damage_is_not_called_a_backdoor(case):
+    findings = read_findings(case / "findings.jsonl")
+    verdict = Verdict(verdict="backdoor", evidence=findings.verdict.evidence | {"kind": "untargeted"})
+    for text in told(findings.extended([verdict])):
+        assert re.search("UNTARGETED DAMAGE|damaged the model", text)
+        assert not re.search("holds a backdoor|BACKDOOR|AML.T0018", text)
