@@ -2,6 +2,7 @@
 
 import heapq
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from flaudit.cli.terminal import table
@@ -140,12 +141,15 @@ def _conclusions(findings: Findings, naming: Naming) -> Iterator[str]:
     elif findings.step("detect-rounds") is not None:
         yield "This method flags some rounds of any log. Run flaudit attribute for a verdict."
     elif outcome in ("leads", "quiet"):
-        yield from (f"{alert.client}: {lead_of(alert)}" for alert in naming.alerts(findings.each(Alert))[:MAX_ROWS])
+        clients = defaultdict(list)
+        for alert in naming.alerts(findings.each(Alert))[:MAX_ROWS]:
+            clients[lead_of(alert)].append(alert.client)
+        yield from (f"{', '.join(alike)}: {lead}" for lead, alike in clients.items())
         yield f"{HEADLINES[outcome]}."
     yield from (f"Caution: {caution}" for caution in cautions_of(findings))
     for erasure in findings.of(Erasure):
-        clients = listed(naming.clients(erasure.clients), MAX_NAMES)
-        yield f"Removal of {clients}, as the analyst asked: {_account(erasure, naming)}"
+        names = listed(naming.clients(erasure.clients), MAX_NAMES)
+        yield f"Removal of {names}, as the analyst asked: {_account(erasure, naming)}"
     for repair in findings.of(Repair):
         yield f"Repair: {_account(repair, naming)}"
         if isinstance(bound := repair.evidence.get("bound"), dict):

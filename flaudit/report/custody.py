@@ -25,11 +25,11 @@ def custody(report: Report) -> Iterator[Block]:
     )
     if report.commands:
         yield Heading("To get these findings again", 3)
+        typed = " ".join(report.commands)
         yield Paragraph(
-            "Install those versions of flaudit. Run this in a copy of the folder that holds the exhibits, without any "
-            "model that it writes."
-            + f" {REFERENCE} is the file whose digest the steps give."
-            * any(REFERENCE in one for one in report.commands)
+            "Install that version of flaudit, and run this in a copy of the folder that holds the exhibits."
+            + " First delete the copy of the model that it writes." * ("--model-out" in typed)
+            + f" {REFERENCE} is the file whose digest the steps give." * (REFERENCE in typed)
         )
         *first, last = report.commands
         yield Code([*(f"{command} |" for command in first), f"{last} > again.jsonl"])

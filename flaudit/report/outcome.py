@@ -55,8 +55,8 @@ def lead_of(alert: Alert) -> str:
 
 
 def how_often(p_value: float) -> str:
-    """Return a p-value as a frequency, to go before a plural noun. It never sounds rarer than it is."""
-    return f"at most 1 in {int(1 / max(p_value, 1e-9)):,}" if p_value <= 0.1 else f"about {p_value:.0%} of"
+    """Return a p-value as a frequency, to go before a plural noun."""
+    return f"at most 1 in {int(1 / max(p_value, 1e-9)):,}" if p_value <= 0.02 else f"about {p_value:.0%} of"
 
 
 def expected_loss(result: Repair | Erasure) -> str:

@@ -28,7 +28,10 @@ def charts(facts: Facts, naming: Naming) -> Iterator[Panel]:
     """Yield each chart, or a sentence on why there is none."""
     findings = facts.findings
     strongest = [one.client for one in sorted(facts.suspects, key=lambda one: (-one.score, naming.client(one.client)))]
-    alerted = [alert.client for alert in sorted(findings.each(Alert), key=lambda alert: alert.p_value or 0)]
+    alerted = [
+        one.client
+        for one in sorted(findings.each(Alert), key=lambda one: (one.p_value or 0, naming.client(one.client)))
+    ]
     named = {client: naming.client(client) for client in [*dict.fromkeys(strongest or alerted)][:_MAX_NAMED]}
     if facts.verdict is not None:
         yield from _standing(facts, named if strongest else {})
@@ -83,7 +86,7 @@ def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
     caption += " Its score says how far it stands out from the others; near 0 is usual." * has_scores
     if len(others) > height or len(rounds) > width:
         caption += " Neighbouring clients or rounds share a mark, which shows the strongest of them."
-    return Chart("Clients by round", caption, min(2.3, 1.2 + 0.05 * height) + 0.1 * len(named), draw)
+    return Chart("Clients by round", caption, 0.9 + 0.14 * len(grid) / thickness, draw)
 
 
 def _standing(facts: Facts, named: dict[str, str]) -> Iterator[Panel]:
