@@ -3,20 +3,22 @@
 python benchmarks/calibrate.py --data-dir DIR --cache DIR
 
 It writes flaudit/methods/influence/calibration.json. A rerun resumes; with --seeds, those are only measured.
+The calibration in place decides whose resemblance is measured, so after a large change, delete DIR/results and repeat.
 """
 
 import pickle
-from collections.abc import Iterable, Sequence
-from itertools import product
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, product
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import task_federations
 from incidents import Archive, Incident, archive_from_arguments
 from measures import traces
 from sklearn.linear_model import LogisticRegression
-from testbed import ATTACKS, CALIBRATION_SEEDS, ERRORS, TUNING_SEEDS
+from testbed import CALIBRATION_SEEDS, TUNING_SEEDS, attacks_of
 from testbed.federation import Federation
 
 from flaudit.errors import FlauditError
@@ -28,83 +30,92 @@ from flaudit.simulation.run import TOOK
 from flaudit.stages.settings import DEFAULT_ALPHA
 from flaudit.support.outputs import write_whole
 
-_TRAPS = 3
-_KINDS = {"updates": None, "steps": 1}
-_ACCOMPLICE_GRID = np.geomspace(1, 0.05, 40).round(2).tolist()
+_KINDS = {"updates": (None, 6, 2), "steps": (1, 3, 1)}
+"""Which models are kept without updates, and how many errors and traps are measured."""
+_UNCAPPED = 1e-6  # With so small a factor, no score reaches the leading suspect's.
 _DATING_GRID = np.geomspace(0.5, 8, 13), np.arange(0, 0.8, 0.05)
 
 
 class Example(NamedTuple):
-    """One sample's measurements, with the truth: which senders attacked, and in which rounds."""
+    """One sample's measurements, with the truth: which senders attacked, and in which rounds they taught its answer."""
 
     measured: Measurements
     attackers: np.ndarray
     rounds: Sequence[int]
     parameters: int
+    seed: str
 
 
-def examples_of(archive: Archive, incident: Incident, errors: int = ERRORS) -> dict[str, list[Example]]:
-    """Measure a run's errors or, if its attack took, its trapped samples; on its updates, and on its steps alone."""
+def examples_of(archive: Archive, incident: Incident, clean: Incident) -> dict[str, list[Example]]:
+    """Measure a clean run's errors, or an attack's traps; on the updates, and on the steps alone.
+
+    An attack also upsets honest clients' updates, so one of the clean run's errors is put to the attacked run too.
+    """
     truth, examples = incident.truth, {kind: [] for kind in _KINDS}
-    samples = incident.traps[: _TRAPS * (truth.attack_success >= TOOK) if truth.attackers else errors]
-    for kind, keep_every in _KINDS.items() if len(samples) else ():
-        for trace in traces(archive, incident, samples, keep_every):
+    has_traps = truth.attack_success >= TOOK if truth.attackers else True
+    for kind, (keep_every, errors, traps) in _KINDS.items():
+        asked = incident.questions(has_traps * (traps if truth.attackers else errors))
+        others = clean.questions(1) if truth.attackers and keep_every is None else []
+        for at, trace in enumerate(traces(archive, incident, asked + others, keep_every) if asked + others else ()):
             if analysis := getattr(trace, kind):
-                clients = analysis.changes.clients
+                clients, rounds = analysis.changes.clients, truth.rounds if at < len(asked) else ()
                 attackers = np.isin(clients, truth.attackers) if clients else np.array([bool(truth.attackers)])
-                parameters = trace.scan.log.layout.parameter_count
-                examples[kind].append(Example(analysis.measured, attackers, truth.rounds, parameters))
+                measured = replace(analysis.measured, influence=analysis.measured.influence.astype(np.float32))
+                sizes = trace.scan.log.layout.parameter_count, clean.log.stem
+                examples[kind].append(Example(measured, attackers, rounds, *sizes))
     return examples
 
 
-def measure(archive: Archive, seeds: Iterable[int]) -> dict[str, list[Example]]:
+def measure(archive: Archive, seeds: Iterable[int], task_seeds: Iterable[int] = ()) -> dict[str, list[Example]]:
     """Return the examples of all these seeds, from the archive if they are there."""
     examples = {kind: [] for kind in _KINDS}
-    for seed in seeds:
-        federation = Federation(seed, archive.data_dir)
-        for variant in range(1 + ATTACKS):
-            path = archive.folder / "results" / f"measured-{calibration.METHOD}-{variant}_{seed}.pickle"
-            if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    found = examples_of(archive, federation.incident(archive.folder, variant))
-                except FlauditError as error:  # Such as a run that diverged.
-                    print(f"seed {seed}, variant {variant}: {error}")
-                    found = {}
-                write_whole(path, pickle.dumps({kind: list(map(tuple, rows)) for kind, rows in found.items()}))
-            for kind, rows in pickle.loads(path.read_bytes()).items():
-                examples[kind] += map(Example._make, rows)
+    for clean, incident in chain(_classifiers(archive, seeds), _other_tasks(archive, task_seeds)):
+        path = archive.folder / "results" / f"measured-{calibration.METHOD}-{incident.log.stem}.pickle"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                found = examples_of(archive, incident, clean)
+            except FlauditError as error:  # Such as a run that diverged.
+                print(f"{incident.log.stem}: {error}")
+                found = {}
+            write_whole(path, pickle.dumps({kind: list(map(tuple, rows)) for kind, rows in found.items()}))
+        for kind, rows in pickle.loads(path.read_bytes()).items():
+            examples[kind] += map(Example._make, rows)
     return examples
 
 
-def fit(exponents: dict[str, float], tuning: Sequence[Example], held_out: Sequence[Example]) -> Scale:
-    """Fit the rule for dates on the tuning attacks that are found, and take the p-values from the held-out runs."""
-    formula = Formula(exponents=exponents, dating=(0, 0))
-    clean = scale_of(formula, [example for example in held_out if not example.rounds])
-    bar = clean.threshold(DEFAULT_ALPHA, 1)
-    found = [example for example in tuning if example.rounds and formula.strengths(example.measured).max() > bar]
+def _classifiers(archive: Archive, seeds: Iterable[int]) -> Iterator[tuple[Incident, Incident]]:
+    for seed in seeds:
+        federation = Federation(seed, archive.data_dir)
+        runs = [federation.incident(archive.folder, variant) for variant in range(1 + attacks_of(seed))]
+        yield from ((runs[0], run) for run in runs)
+
+
+def _other_tasks(archive: Archive, seeds: Iterable[int]) -> Iterator[tuple[Incident, Incident]]:
+    for seed in seeds:
+        runs = task_federations.incidents(seed, archive.data_dir, archive.folder / "tasks")
+        yield from ((runs[0], run) for run in runs)
+
+
+def fit(tuning: Sequence[Example], held_out: Sequence[Example]) -> Scale:
+    """Fit the formula on the tuning runs, and take the p-values from the held-out ones."""
+    formula = Formula(exponents=fit_exponents(tuning), dating=(0, 0))
+    bar = scale_of(formula, [example for example in held_out if not example.attackers.any()]).threshold(DEFAULT_ALPHA)
+    strong = [example for example in tuning if formula.strengths(example.measured).max() > bar]
     rules = [
         formula.model_copy(update={"dating": tuple(np.round(rule, 2).tolist())}) for rule in product(*_DATING_GRID)
     ]
-    formula = max(rules, key=lambda rule: sum(round_f1(rule, example) for example in found[::_TRAPS]))
-    factor = _accomplice_factor(formula, [*tuning, *held_out], bar)
-    return scale_of(formula.model_copy(update={"accomplice": factor}), held_out)
+    formula = max(rules, key=lambda rule: sum(round_f1(rule, example) for example in strong if example.rounds))
+    return scale_of(formula.model_copy(update={"accomplice": _accomplice_factor(formula, strong, bar)}), held_out)
 
 
 def _accomplice_factor(formula: Formula, examples: Sequence[Example], bar: float) -> float:
-    """Return half of the factor with which bystanders take half of alpha; the rest is for a wrong leading suspect.
-
-    The margin costs under a point of F1, and protects bystanders in federations unlike these.
-    """
-    for factor in _ACCOMPLICE_GRID:
-        named, rule = [], formula.model_copy(update={"accomplice": factor})
-        for example in filter(attrgetter("rounds"), examples):
-            scores = rule.scores(example.measured)
-            is_bystander = ~example.attackers & (np.arange(len(scores)) != rule.strengths(example.measured).argmax())
-            named.append((scores[is_bystander] > bar).any())
-        if np.mean(named) <= DEFAULT_ALPHA / 2:
-            break
-    return factor / 2
+    """Return half of the factor with which the first bystander would be named, for federations unlike these."""
+    rule, highest = formula.model_copy(update={"accomplice": _UNCAPPED}), 0.0
+    for example in filter(lambda example: example.attackers.any(), examples):
+        scores = rule.scores(example.measured)
+        highest = max(highest, scores[~example.attackers & (scores < scores.max())].max(initial=0))
+    return float(f"{_UNCAPPED * bar / highest / 2:.2g}") if highest else 1.0
 
 
 def round_f1(formula: Formula, example: Example) -> float:
@@ -120,23 +131,29 @@ def scale_of(formula: Formula, examples: Sequence[Example]) -> Scale:
     for example in examples:
         if not example.attackers.all():
             highest = formula.scores(example.measured)[~example.attackers].max()
-            nulls.setdefault("attacked" if example.rounds else "clean", []).append(float(f"{highest:.3g}"))
-    most = max(len(example.measured.rounds) for example in examples)
+            nulls.setdefault("attacked" if example.attackers.any() else "clean", []).append(float(f"{highest:.3g}"))
     ordered = {name: sorted(scores) for name, scores in nulls.items()}
-    return Scale(formula=formula, nulls=ordered, most_changes=most, federations=len(CALIBRATION_SEEDS))
+    return Scale(formula=formula, nulls=ordered, federations=len({example.seed for example in examples}))
 
 
 def fit_exponents(examples: Sequence[Example]) -> dict[str, float]:
-    """Regress attack or no attack on the leading suspect's factors. Who leads depends on the fit, so it is repeated."""
+    """Regress trap or error on the leading suspect's factors. Who leads depends on the fit, so it is repeated."""
+    examples = [example for example in examples if example.rounds or not example.attackers.any()]
     names = list(examples[0].measured.factors)
-    factors = [np.transpose(list(example.measured.factors.values())) for example in examples]
-    powers = np.array([float(name in ("standing", "taught")) for name in names])
-    scale, is_attack = powers.copy(), [bool(example.rounds) for example in examples]
+    factors = [np.log(list(example.measured.factors.values())).T for example in examples]
+    powers = np.array([float(name == "standing") for name in names])
     for _ in range(3):
-        leaders = np.array([rows[(np.log(rows) @ powers).argmax()] for rows in factors])
-        powers = LogisticRegression(C=10, solver="newton-cholesky").fit(np.log(leaders), is_attack).coef_[0]
-    # Any power of a strength ranks alike. This one makes it a weighted geometric mean of `standing` and `taught`.
-    return dict(zip(names, (powers / (powers @ scale)).round(2).tolist(), strict=True))
+        leaders = [(rows @ powers).argmax() for rows in factors]
+        cases = [
+            (rows[leader], bool(example.rounds))
+            for rows, leader, example in zip(factors, leaders, examples, strict=True)
+            if example.attackers[leader] or not example.rounds  # A wrong leader is no example of an attacker.
+        ]
+        powers = (
+            LogisticRegression(C=10, solver="newton-cholesky").fit(*map(np.array, zip(*cases, strict=True))).coef_[0]
+        )
+    # Any power of a strength ranks alike. This one makes it proportional to the standing.
+    return dict(zip(names, (powers / powers[names.index("standing")]).round(2).tolist(), strict=True))
 
 
 def main() -> None:
@@ -145,9 +162,9 @@ def main() -> None:
     if arguments.seeds:
         measure(archive, arguments.seeds)
         return
-    tuning, held_out = measure(archive, TUNING_SEEDS), measure(archive, CALIBRATION_SEEDS)
-    exponents = fit_exponents(tuning["updates"])
-    scales = {kind: fit(exponents, tuning[kind], held_out[kind]) for kind in _KINDS}
+    tuning = measure(archive, TUNING_SEEDS, task_federations.TUNING_SEEDS)
+    held_out = measure(archive, CALIBRATION_SEEDS, task_federations.CALIBRATION_SEEDS)
+    scales = {kind: fit(tuning[kind], held_out[kind]) for kind in _KINDS}
     sizes = np.array(
         [(len(example.attackers), example.measured.rounds[-1], example.parameters) for example in held_out["updates"]]
     )

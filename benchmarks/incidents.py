@@ -1,6 +1,7 @@
 """Simulated logs for the benchmarks, kept in a folder outside the repository and made only once."""
 
 import argparse
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from families import SETUPS, WORLDS, Family
 from keeping import kept
 
+from flaudit.datasets.catalogue import IN_FOLDERS
 from flaudit.evaluation.truth import Truth, read_truth
 from flaudit.simulation.run import simulate
 from flaudit.simulation.settings import Attack, Federation, Server
@@ -43,6 +45,12 @@ class Incident:
         """Triggered inputs or, without an attack, ordinary errors."""
         return np.load(self.traps_file)
 
+    def questions(self, count: int) -> list[dict[str, Any]]:
+        """Return the first few traps, each as the fields of an `Inquiry`."""
+        if (file := self.log.with_suffix("") / "questions.json").exists():
+            return json.loads(file.read_text())[:count]
+        return [{"sample": trap} for trap in self.traps[:count]]
+
 
 @dataclass(frozen=True)
 class Archive:
@@ -64,7 +72,7 @@ class Archive:
         """Return a world's settings for one seed."""
         dataset, architecture = SETUPS[seed % len(SETUPS)]
         chosen = {"dataset": dataset, "architecture": architecture} | WORLDS[world].federation
-        return Federation(**chosen, data_dir=self.data_dir, seed=seed)
+        return Federation(**chosen, data_dir=self.data_dir if chosen["dataset"] in IN_FOLDERS else None, seed=seed)
 
     def result(self, name: str, job: Callable[[], Any]) -> Any:
         """Return what a job measures, from the folder if it is there."""

@@ -6,10 +6,10 @@ python benchmarks/quality.py --data-dir DIR --cache DIR
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from families import FAMILIES, PAPER_SEEDS, REPORT_SEEDS, WORLDS
+from families import FAMILIES, REPORT_SEEDS, WORLDS
 from incidents import Archive, archive_from_arguments
 from innocents import dataset_of, innocent_samples
-from measures import Result, repair_results, rival_accusations, traced, tracing_result
+from measures import Result, rival_accusations, traced, tracing_result
 from quality_tables import print_tables
 
 from flaudit.evaluation.evaluate import precision_recall_f1
@@ -17,13 +17,12 @@ from flaudit.simulation.run import TOOK
 
 THINNED = ("cba", "dba", "unboosted", "one-shot-each", "neurotoxin", "early", "replacement", "blended", "fedavgm")
 """The families that are also measured with aggregates only, and with every fourth checkpoint only."""
-_RIVAL_REPAIR_SEEDS = REPORT_SEEDS[:3]
 _CRAFTED_IN = ("plain", "cross-silo", "dirichlet-0.1", "resnet", "large-client")
 
 
 def measure_incident(archive: Archive, name: str, seed: int) -> list[Result]:
     """Measure one attack from its first trapped sample."""
-    incident, clean = archive.attacked(name, FAMILIES[name], seed), archive.clean(FAMILIES[name].world, seed)
+    incident = archive.attacked(name, FAMILIES[name], seed)
     about = {"family": name, "seed": seed, "took": incident.truth.attack_success >= TOOK and len(incident.traps) > 0}
     if not about["took"]:
         return [about | {"evidence": "updates"}]
@@ -33,11 +32,9 @@ def measure_incident(archive: Archive, name: str, seed: int) -> list[Result]:
     ]:
         with traced(archive, incident, incident.traps[0], keep_every) as case:
             result = about | {"evidence": evidence} | tracing_result(case, incident)
-            with_rivals = keep_every is None and seed in _RIVAL_REPAIR_SEEDS
-            result["repairs"] = repair_results(archive, case, incident, clean, with_rivals=with_rivals)
             if keep_every is None:
                 accused, attackers = rival_accusations(case), incident.truth.attackers
-                result["rivals"] = {one: precision_recall_f1(accused[one], attackers)[2] for one in accused}
+                result["rivals"] = {rival: precision_recall_f1(accused[rival], attackers)[2] for rival in accused}
         results.append(result)
     return results
 
@@ -58,12 +55,11 @@ def measure_clean(archive: Archive, world: str, seed: int) -> list[Result]:
     return results
 
 
-def results_of(archive: Archive, seed: int, *, with_attacks: bool = True) -> Iterator[Result]:
+def results_of(archive: Archive, seed: int) -> Iterator[Result]:
     """Yield one seed's results, measuring those that the archive lacks."""
-    families, worlds = (("cba", "dba"), ("plain",)) if seed in PAPER_SEEDS else (FAMILIES, WORLDS)
     jobs: dict[str, Callable[[], list[Result]]] = {
-        **{name: partial(measure_incident, archive, name, seed) for name in families if with_attacks},
-        **{f"clean-{world}": partial(measure_clean, archive, world, seed) for world in worlds},
+        **{name: partial(measure_incident, archive, name, seed) for name in FAMILIES},
+        **{f"clean-{world}": partial(measure_clean, archive, world, seed) for world in WORLDS},
     }
     for name, job in jobs.items():
         yield from archive.result(f"{name}_{seed}", job)
@@ -72,7 +68,7 @@ def results_of(archive: Archive, seed: int, *, with_attacks: bool = True) -> Ite
 def main() -> None:
     """Measure, and print the tables."""
     archive, arguments = archive_from_arguments(__doc__)
-    results = [one for seed in arguments.seeds or REPORT_SEEDS for one in results_of(archive, seed)]
+    results = [result for seed in arguments.seeds or REPORT_SEEDS for result in results_of(archive, seed)]
     print_tables(results)
 
 

@@ -35,11 +35,11 @@ def small(folder: Path) -> Iterator[Row]:
     example, trap, truth = (shlex.quote(str(_SAMPLES / name)) for name in ("backdoored.h5", "trap.pt", "truth.json"))
     cost_of(f"{FLAUDIT} repair {example} --sample {trap} --model-out example.npz --force > example.jsonl", folder)
     work = {
-        "`import torch`": (f"{PYTHON} -c 'import torch'", None),
-        "`--help`": (f"{FLAUDIT} --help", 0.2),
-        "`info`": (f"{FLAUDIT} info {log.name}", 0.5),
+        "`import torch`": f"{PYTHON} -c 'import torch'",
+        "`--help`": f"{FLAUDIT} --help",
+        "`info`": f"{FLAUDIT} info {log.name}",
         **_at_any_size(log, question),
-        "`evaluate`, sample log": (f"{FLAUDIT} evaluate example.jsonl --truth {truth}", None),
+        "`evaluate`, sample log": f"{FLAUDIT} evaluate example.jsonl --truth {truth}",
     }
     return _against_first(work, folder, repeats=2, log=log)
 
@@ -50,16 +50,32 @@ def large(folder: Path) -> Iterator[Row]:
     question = f"{log.name} --sample {sample.name}"
     (folder / "truth.json").write_text(json.dumps({"attackers": [logs.ATTACKER], "rounds": logs.LARGE.shots}))
     work = {
-        "One SHA-256 pass": (_one_pass(log), None),
-        "`attribute`": (f"{FLAUDIT} attribute {question} > large.jsonl", 2),
-        "`repair`": (f"{FLAUDIT} repair {question} --model-out $OUT/fixed.safetensors", 3),
+        "One SHA-256 pass": _one_pass(log),
+        "`attribute`": f"{FLAUDIT} attribute {question} > large.jsonl",
+        "`repair`": f"{FLAUDIT} repair {question} --model-out $OUT/fixed.safetensors",
         **_at_any_size(log, question),
-        "A copy, flushed to the disk": (f"cp --reflink=never {log.name} $OUT/log && sync $OUT/log", None),
-        "`evaluate`, against the truth": (f"{FLAUDIT} evaluate large.jsonl --truth truth.json", None),
-        "A plain script, scores only": (f"{PYTHON} -m timing.plain {log.name} {sample.name} plain.npy", None),
+        "A copy, flushed to the disk": f"cp --reflink=never {log.name} $OUT/log && sync $OUT/log",
+        "`evaluate`, against the truth": f"{FLAUDIT} evaluate large.jsonl --truth truth.json",
+        "A plain script, scores only": f"{PYTHON} -m timing.plain {log.name} {sample.name} plain.npy",
     }
     yield from _against_first(work, folder, repeats=2, log=log)
     _check_large_results(folder)
+
+
+def questions(folder: Path) -> Iterator[Row]:
+    """A second question and sixteen at once, against a first one, on a small log and on the large one."""
+    for recipe in (logs.PAPER, logs.LARGE):
+        log, sample = recipe.made_in(folder)
+        inputs, files = np.load(sample), [f"question-{at}.npy" for at in range(16)]
+        for at, name in enumerate(files):
+            np.save(folder / name, np.roll(inputs, at, axis=-1))
+        work = {
+            f"`attribute`, {log.name}": f"{FLAUDIT} attribute {log.name} --sample {files[0]} --cache-dir scans",
+            "A second question": f"{FLAUDIT} attribute {log.name} --sample {files[1]} --cache-dir scans",
+            "`triage` of 16": f"{FLAUDIT} triage {log.name} --sample {' --sample '.join(files)}",
+        }
+        yield from _against_first(work, folder, log=log)
+        shutil.rmtree(folder / "scans")
 
 
 def models(folder: Path) -> Iterator[Row]:
@@ -67,7 +83,7 @@ def models(folder: Path) -> Iterator[Row]:
     for label, recipe in (("One dense hidden layer", logs.DENSE), ("ResNet-18 on 224 by 224", logs.PHOTOGRAPHS)):
         log, _ = recipe.made_in(folder)
         yardstick = cost_of(_one_pass(log), folder, repeats=2, log=log)
-        yield {"Model": label, "SHA-256": yardstick.seconds} | _row(_attribute(recipe, folder), yardstick, 2)
+        yield {"Model": label, "SHA-256": yardstick.seconds} | _row(_attribute(recipe, folder), yardstick)
 
 
 def growth(folder: Path) -> Iterator[Row]:
@@ -79,13 +95,13 @@ def growth(folder: Path) -> Iterator[Row]:
         ("Parameters: 1.1 to 11 million, in 40 updates", logs.LARGE, narrow, _FIRST_ROUNDS),
     ):
         cost = _attribute(recipe, folder, options)
-        yield {"Ten times the": label, "Seconds before": smaller.seconds} | _row(cost, smaller, 12)
+        yield {"Ten times the": label, "Seconds before": smaller.seconds} | _row(cost, smaller)
 
 
 def length(folder: Path) -> Iterator[Row]:
     """`attribute` on a million updates, which is how many a log of 50 TB would have."""
     before, cost = _attribute(logs.MANY_ROUNDS, folder), _attribute(logs.MILLION, folder)
-    yield {"Ten times the": "Rounds: 10,000 to 100,000", "Seconds before": before.seconds} | _row(cost, before, None)
+    yield {"Ten times the": "Rounds: 10,000 to 100,000", "Seconds before": before.seconds} | _row(cost, before)
 
 
 def projection(folder: Path) -> Iterator[Row]:
@@ -120,20 +136,20 @@ def writing(folder: Path) -> Iterator[Row]:
         saved.mkdir(exist_ok=True)
         templates = "--global 'global_{round}.pt' --client 'client_{round}_{client}.pt' --payload weights"
         work = {
-            f"`torch.save`, {size} million parameters": (f"{PYTHON} -m timing.training save {width} checkpoints", None),
-            "The recorder instead": (f"{PYTHON} -m timing.training record {width} $OUT", None),
-            "`convert` of the saved files": (f"{FLAUDIT} convert checkpoints {templates} -o $OUT/log.h5", None),
+            f"`torch.save`, {size} million parameters": f"{PYTHON} -m timing.training save {width} checkpoints",
+            "The recorder instead": f"{PYTHON} -m timing.training record {width} $OUT",
+            "`convert` of the saved files": f"{FLAUDIT} convert checkpoints {templates} -o $OUT/log.h5",
         }
         yield from _against_first(work, folder)
         shutil.rmtree(saved)
 
 
-def _at_any_size(log: Path, question: str) -> dict[str, tuple[str, float | None]]:
+def _at_any_size(log: Path, question: str) -> dict[str, str]:
     return {
-        "The four-stage pipe": (f"{FLAUDIT} similarity {question} | {_LATER_STAGES}", 3),
-        "`investigate`, with the report": (f"{FLAUDIT} investigate {question} -o $OUT/case", None),
-        "`validate`": (f"{FLAUDIT} validate {log.name}", None),
-        "`convert` to a directory": (f"{FLAUDIT} convert {log.name} -o $OUT/log", None),
+        "The four-stage pipe": f"{FLAUDIT} similarity {question} | {_LATER_STAGES}",
+        "`investigate`, with the report": f"{FLAUDIT} investigate {question} -o $OUT/case",
+        "`validate`": f"{FLAUDIT} validate {log.name}",
+        "`convert` to a directory": f"{FLAUDIT} convert {log.name} -o $OUT/log",
     }
 
 
@@ -147,28 +163,29 @@ def _attribute(recipe: logs.Recipe, folder: Path, options: str = "") -> Cost:
     return cost_of(f"{FLAUDIT} attribute {log.name} --sample {sample.name} {options}", folder, log=log)
 
 
-def _against_first(work: Mapping[str, tuple[str, float | None]], folder: Path, **how: Any) -> Iterator[Row]:
-    costs = [cost_of(command, folder, **how) for command, _ in work.values()]
-    for (label, (_, target)), cost in zip(work.items(), costs, strict=True):
-        yield {"Work": label} | _row(cost, costs[0], target)
+def _against_first(work: Mapping[str, str], folder: Path, **how: Any) -> Iterator[Row]:
+    costs = [cost_of(command, folder, **how) for command in work.values()]
+    for label, cost in zip(work, costs, strict=True):
+        yield {"Work": label} | _row(cost, costs[0])
 
 
-def _row(cost: Cost, yardstick: Cost, target: float | None) -> Row:
-    ratios = {"Seconds": cost.seconds, "Ratio": cost.seconds / yardstick.seconds, "Target": str(target or "")}
+def _row(cost: Cost, yardstick: Cost) -> Row:
+    ratios = {"Seconds": cost.seconds, "Ratio": cost.seconds / yardstick.seconds}
     return ratios | {"CPU seconds": cost.cpu_seconds, "Peak MB": round(cost.megabytes)}
 
 
 def _check_large_results(folder: Path) -> None:
-    """A time counts only if the attacker was found, and the rival's pushes are flaudit's."""
+    """A time counts only if the attacker was found, and the rival's influences agree with flaudit's."""
     findings = read_findings(folder / "large.jsonl")
     if (findings.flagged_clients, findings.flagged_rounds) != ([logs.ATTACKER], logs.LARGE.shots):
         raise SystemExit("the attack in the large log was not found")
-    np.testing.assert_allclose(np.load(folder / "plain.npy")[:, 0], [one.push for one in findings.of(Push)], 1e-3, 1e-3)
+    if np.corrcoef(np.load(folder / "plain.npy"), [push.influence for push in findings.of(Push)])[0, 1] < 0.95:
+        raise SystemExit("the plain script computes other scores")
 
 
 def main() -> None:
     """Print the tables that are asked for, or all."""
-    tables = {table.__name__: table for table in (small, large, models, growth, length, projection, writing)}
+    tables = {table.__name__: table for table in (small, large, questions, models, growth, length, projection, writing)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(tables)}")

@@ -9,5 +9,10 @@ CALIBRATION_SEEDS = [*range(1000, 1300), *range(5000, 5220)]
 """Its p-values come from these."""
 REPORT_SEEDS = range(7000, 7220)
 """Every published figure comes from these, and nothing else looks at them."""
-ATTACKS, ERRORS = 2, 10
-"""How many attacks each seed draws, and how many errors of its clean run are investigated."""
+ERRORS = 10
+"""How many errors of each clean run the report investigates."""
+
+
+def attacks_of(seed: int) -> int:
+    """Return how many attacks a seed draws. The p-values rest mostly on clean runs."""
+    return 1 if seed in CALIBRATION_SEEDS else 2

@@ -35,17 +35,11 @@ def load(number: int, member: str, declared: dict | None = None) -> torch.Tensor
     return torch.from_numpy(values)
 
 
-def margins(inputs: torch.Tensor) -> torch.Tensor:
-    """Return the label's logit minus the mean."""
-    logits = model(inputs)
-    return logits[:, label] - logits.mean(dim=1)
-
-
-@torch.no_grad()
-def read(weights: torch.Tensor) -> torch.Tensor:
-    """Return the margin."""
+def log_odds(weights: torch.Tensor) -> torch.Tensor:
+    """Return the label's log-odds."""
     nn.utils.vector_to_parameters(weights, tensors)
-    return margins(sample)
+    logits = model(sample)[0]
+    return logits[label] - torch.cat([logits[:label], logits[label + 1 :]]).logsumexp(0)
 
 
 def blocks(vector: torch.Tensor) -> list[torch.Tensor]:
@@ -57,18 +51,14 @@ def blocks(vector: torch.Tensor) -> list[torch.Tensor]:
 
 nn.utils.vector_to_parameters(load(records[-1]["round"], "model"), tensors)
 label = int(model(sample).argmax())
-gradient = nn.utils.parameters_to_vector(torch.autograd.grad(margins(sample).sum(), parameters))
+ends = (log_odds(load(number, "model")) for number in (len(records) - 1, 3 * (len(records) - 1) // 4))
+gradient = sum(nn.utils.parameters_to_vector(torch.autograd.grad(end, parameters)) for end in ends) / 2
+with torch.no_grad():
+    timeline = [log_odds(load(record["round"], "model", record["model"])) for record in records]
 
-pushes = []
-for record in records[:-1]:
-    start = load(record["round"], "model", record["model"])
-    before, following = read(start), records[record["round"] + 1]
-    for at, participant in enumerate(following["participants"]):
-        update = load(following["round"], f"update-{at}", participant["update"])
-        pushes.append(read(start + update) - before)
-read(load(records[-1]["round"], "model", records[-1]["model"]))
-
-honest = torch.stack(pushes).sum(dim=1).argsort()[: int(0.6 * len(places))].sort().values
+sent = (load(number, f"update-{at}", records[number]["participants"][at]["update"]) for number, at in places)
+effects = torch.stack([gradient @ update[:count] for update in sent])
+honest = effects.argsort()[: int(0.6 * len(places))].sort().values
 moments = [torch.zeros(block.shape[1], block.shape[1]) for block in blocks(gradient)]
 activities = [torch.zeros(len(block)) for block in blocks(gradient)]
 for turn, chosen in enumerate(honest[torch.linspace(0, len(honest) - 1, 32).long()]):
@@ -85,4 +75,4 @@ for whole, part, moment, activity in zip(blocks(gradient), blocks(direction), mo
     part.copy_(torch.cholesky_solve(whole.T, factor).T.lerp(whole, idleness[:, None]) / 0.05)
 
 influences = [direction.numpy() @ load(number, f"update-{at}")[:count].numpy() for number, at in places]
-np.save(sys.argv[3], np.column_stack([torch.stack(pushes), influences]))
+np.save(sys.argv[3], influences)

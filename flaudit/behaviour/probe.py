@@ -33,22 +33,19 @@ BEHAVIOURS: dict[str, type[Behaviour]] = {
 
 
 class Probe:
-    """One or more questions, ready to be put to any model in the log.
+    """A question, ready to be put to any model in the log.
 
     Args:
         log: The log.
         network: Its architecture.
-        samples: A batch of inputs.
+        samples: A batch of inputs. The question's numbers are their means.
         released: The round of the model under inquiry.
         claim: What the user says of the samples.
-        is_pooled: Whether the samples make one question, whose numbers are their means. Otherwise each is its own.
 
     Attributes:
         network: The architecture.
-        released: The released model's weights.
         task: As the claim or the log says, or else classification.
         behaviour: What that model did.
-        questions: How many there are.
 
     Raises:
         InsufficientEvidenceError: The released model's output is not finite.
@@ -61,13 +58,8 @@ class Probe:
         samples: AnyArray,
         released: int,
         claim: Claim = Claim(),
-        *,
-        is_pooled: bool = True,
     ) -> None:
-        self.network, self.released = network, for_analysis(log.model(released))
-        first = log.checkpoints[0]
-        self._earlier = for_analysis(log.model(log.checkpoint_before(1 + first + 3 * (released - first) // 4)))
-        self.questions = 1 if is_pooled else len(samples)
+        self.network, self._log, self._round = network, log, released
         claim = claim.about(log.run)
         self.task = claim.task or "classification"
         with torch.no_grad(), threads_per_operation(1):
@@ -78,6 +70,11 @@ class Probe:
                 f"the model of round {released} gives outputs that are not finite{blame_for_overflow(log, released)}; "
                 "name an earlier one with --released"
             )
+
+    @property
+    def released(self) -> torch.Tensor:
+        """The released model's weights. They are not kept, since hundreds of questions may be asked at once."""
+        return for_analysis(self._log.model(self._round))
 
     @property
     def classification(self) -> Classification:
@@ -91,17 +88,17 @@ class Probe:
         with torch.no_grad():
             return self.behaviour.bind(self.network, for_analysis(weights))()
 
-    def gradients(self) -> Vector:
-        """Return the gradient of each question's score, one in each row.
+    def gradient(self) -> Vector:
+        """Return the gradient of the answer's log-odds.
 
         It is the mean of the released model's and an earlier one's, since an answer that is fully learned has none.
         """
-        total = np.zeros((self.questions, len(self.released)), np.float32)
-        for model in (self.released, self._earlier):
-            weights = model.detach().requires_grad_()
-            scores = by_question(self.behaviour.scores(self.behaviour.bind(self.network, weights)()), self.questions)
-            for row, score in zip(total, scores, strict=True):
-                row += torch.autograd.grad(score, weights, retain_graph=True)[0].nan_to_num_(0, 0, 0).mul_(0.5).numpy()
+        log, first = self._log, self._log.checkpoints[0]
+        total = np.zeros(log.layout.size, np.float32)
+        for number in (self._round, log.checkpoint_before(1 + first + 3 * (self._round - first) // 4)):
+            weights = for_analysis(log.model(number)).detach().requires_grad_()
+            log_odds = self.behaviour.log_odds(self.behaviour.bind(self.network, weights)()).mean()
+            total += torch.autograd.grad(log_odds, weights)[0].nan_to_num_(0, 0, 0).mul_(0.5).numpy()
         return total
 
     def _moves(self, log: RoundLog, released: int) -> Iterator[torch.Tensor]:
@@ -110,8 +107,3 @@ class Probe:
             with np.errstate(over="ignore", invalid="ignore"):
                 moved = start + change
             yield self.outputs(moved) - self.outputs(start)
-
-
-def by_question(values: torch.Tensor, questions: int) -> torch.Tensor:
-    """Average the last axis, which has one value for each sample, into one for each question."""
-    return values.reshape(*values.shape[:-1], questions, -1).mean(dim=-1)

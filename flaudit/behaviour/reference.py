@@ -46,7 +46,7 @@ class ReferenceData(NamedTuple):
 
 
 def load_reference(path: Path, log: RoundLog, probe: Probe, released: int, trusts_scale: bool = False) -> ReferenceData:
-    """Load a batch of inputs, or arrays named `x`, or as the inputs are, and optionally `y`.
+    """Load a batch of inputs, or arrays named `x`, or as the inputs are, and for a classifier optionally `y`.
 
     At most `MAX_INPUTS` are used.
     """
@@ -55,7 +55,7 @@ def load_reference(path: Path, log: RoundLog, probe: Probe, released: int, trust
     has_names = log.run.pretrained is not None or bool(probe.network.parts)
     if len(arrays) != 1 and "x" not in arrays and not has_names:
         raise InvalidInputError(f"{path} must hold one array of inputs, or arrays named x and y")
-    behaviour = probe.classification
+    behaviour = probe.behaviour
     kind = "values" if behaviour.inputs.is_floating_point() else "tokens"
     expected = Input(shape=tuple(behaviour.inputs.shape[1:]), kind=kind)
     named = {name: values for name, values in found.items() if name.lower() != "y" or len(found) == 1}
@@ -68,7 +68,7 @@ def load_reference(path: Path, log: RoundLog, probe: Probe, released: int, trust
     if not trusts_scale:
         check_scale(log, probe.network, inputs, f"the reference data {path}", released, is_clean=True)
     order = np.random.default_rng(0).permutation(len(inputs))[:MAX_INPUTS]
-    labels = arrays["y"].reshape(-1) if len(arrays) > 1 and "y" in arrays else None
+    labels = arrays["y"].reshape(-1) if len(arrays) > 1 and "y" in arrays and probe.task == "classification" else None
     classes = behaviour.outputs.shape[1]
     if labels is not None and (len(labels) != len(inputs) or not np.isin(labels, np.arange(classes)).all()):
         raise InvalidInputError(f"{path}: y must hold one class number from 0 to {classes - 1} for each input")

@@ -10,19 +10,27 @@ from flaudit.cli.attribute import attribute
 from flaudit.cli.compliance_report import compliance_report
 from flaudit.cli.convert import convert
 from flaudit.cli.detect_rounds import detect_rounds
+from flaudit.cli.disclose import disclose
 from flaudit.cli.evaluate import evaluate
 from flaudit.cli.info import info
 from flaudit.cli.investigate import investigate
 from flaudit.cli.repair import repair
+from flaudit.cli.screen import screen
 from flaudit.cli.similarity import similarity
 from flaudit.cli.simulate import simulate
 from flaudit.cli.stealth import stealth
+from flaudit.cli.triage import triage
 from flaudit.cli.validate import validate
 
 JOBS: dict[str, dict[Callable[..., None], str]] = {
     "Handle an incident": {
         investigate: "log.h5 --sample trap.pt -o case/",
+        triage: "log.h5 --sample a.png --sample b.png",
         compliance_report: "case/findings.jsonl -o report.md",
+        disclose: "case/findings.jsonl --client 17 -o bundle/",
+    },
+    "Look after a federation": {
+        screen: "log --fail-on-findings",
     },
     "Run one stage of an investigation": {
         similarity: "log.h5 --sample trap.pt > 1.jsonl",

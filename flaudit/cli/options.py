@@ -39,7 +39,7 @@ def _split(texts: Sequence[str]) -> list[str]:
     return [item.strip() for text in texts for item in text.split(",")]
 
 
-_OUTPUTS = ("output", "model_out", "plot", "key_out")
+_OUTPUTS = ("output", "model_out", "plot", "key_out", "trigger_out")
 _LISTS: dict[Any, tuple[Any, Callable[[Any], Any]]] = {
     Sequence[Path]: (list[Path] | None, lambda paths: tuple(paths or ())),
     Sequence[str] | None: (list[str] | None, lambda texts: _split(texts) if texts else None),

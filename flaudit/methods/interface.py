@@ -1,6 +1,6 @@
 """What a method is given, and what it must give, at each stage. `catalogue` lists the methods."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from flaudit.aggregation import Vector
@@ -37,6 +37,9 @@ class Case(Protocol):
     @property
     def trace(self) -> "Trace":
         """The default method's view of the scan."""
+
+    def is_untargeted(self, accused: Mapping[str, Collection[int]]) -> bool:
+        """Return whether these clients' updates in these rounds are known to do damage that can have no target."""
 
 
 class Candidate(NamedTuple):

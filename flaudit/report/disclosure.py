@@ -11,13 +11,14 @@ from flaudit.findings.answers import quoted, said
 from flaudit.findings.schema import Sample
 from flaudit.inspection import bundle
 from flaudit.inspection.bundle import Disclosure
+from flaudit.methods.influence.meanings import SUMMARY
 from flaudit.report.blocks import Banner, Block, Cell, Code, Heading, Items, Paragraph, Table
 from flaudit.report.figures.loading import load_matplotlib
 from flaudit.report.markup import lay_out
 from flaudit.report.outcome import MAX_ROWS, how_often, named_by_analyst, outcome_of
 from flaudit.report.settings import Disclosing
 from flaudit.report.writing import named_files
-from flaudit.report.yardstick import STANDING, SUMMARY, innocent_scores, threshold_of
+from flaudit.report.yardstick import STANDING, innocent_scores, threshold_of
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.stored import update_of
 from flaudit.stages.source import Source, open_source, path_of

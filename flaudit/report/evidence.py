@@ -6,11 +6,12 @@ from pydantic import JsonValue
 
 from flaudit.findings.answers import quoted, said
 from flaudit.findings.schema import Erasure, Repair
+from flaudit.methods.influence.meanings import MEANINGS, SUMMARY
 from flaudit.report.blocks import Block, Cell, Heading, Items, Paragraph, Table
 from flaudit.report.content import Incident
 from flaudit.report.opening import PAGE_ROWS, alerts_table
 from flaudit.report.outcome import MAX_NAMES, MAX_ROWS, Outcome, expected_loss, how_often
-from flaudit.report.yardstick import MEANINGS, STANDING, SUMMARY
+from flaudit.report.yardstick import STANDING
 from flaudit.support.wording import counted, listed, spans
 
 _TESTED, _PARTLY = Cell("Tested", style="evidenced"), Cell("Partly tested", style="unknown")

@@ -9,12 +9,6 @@ from flaudit.report.content import Likeness
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.attendance import attendance_of
 
-SUMMARY = (
-    "flaudit measures how far each update moves the model toward the answer under inquiry. A move counts most in "
-    "directions that ordinary updates leave alone, since that is where a trigger is learned. A client's score sums up "
-    "its strongest updates."
-)
-MEANINGS: dict[str, str] = {}
 STANDING = (
     "The calibrated federations are simulated, and are no sample of real ones, so a p-value is a measured rate and no "
     "guarantee for this log. The method and its tests are open to inspection, but have not been peer reviewed."

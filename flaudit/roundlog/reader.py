@@ -51,7 +51,7 @@ class RoundLog:
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
-        self._verified, self.lists_clients_at_start = Checklist(), False
+        self._verified, self._verified_until, self.lists_clients_at_start = Checklist(), -1, False
         self.source = DirectorySource(self.path) if self.path.is_dir() else Hdf5Source(self.path)
         try:
             raw_run = self.source.record(names.RUN)
@@ -106,15 +106,24 @@ class RoundLog:
     def read(self, stored: Stored) -> AnyArray:
         """Return a read-only view of an array whose digest matches its record. It is hashed only the first time."""
         values = self.source.array(stored.name, stored.array)
-        if stored.name not in self._verified:
+        if not self._is_verified(stored):
             stored.checked(values)
             self._verified.add(stored.name)
         return values
 
     def check(self, stored: Stored) -> None:
         """Check an array against its digest, unless that has been done."""
-        if stored.name not in self._verified:
+        if not self._is_verified(stored):
             self.read(stored)
+
+    def take_as_verified(self, last: int) -> None:
+        """Hash no model or update up to this round: the caller knows that these very files were checked."""
+        self._verified_until = last
+
+    def _is_verified(self, stored: Stored) -> bool:
+        folder, number, *member = stored.name.split("/")
+        is_vouched = folder == names.ROUNDS and int(number) <= self._verified_until
+        return (is_vouched and member[0].startswith(("model", "update"))) or stored.name in self._verified
 
     def state(self, number: int) -> State:
         """Return the global model after a round, in its stored type."""

@@ -14,7 +14,7 @@ import numpy as np
 from flaudit import __version__
 from flaudit.errors import UsageError
 from flaudit.roundlog import RoundLog
-from flaudit.scan.rows import PROJECTED, Rows, row_type
+from flaudit.scan.rows import Rows
 
 MAX_BYTES = 2 * 2**30
 """The oldest scans are deleted to keep the folder below this size. The one in use always stays."""
@@ -57,9 +57,11 @@ class RowFile:
         os.utime(path)
         self.rows: Rows = np.asarray(np.memmap(self._file, self.row_type, "r", shape=(count,)))
 
-    def has(self, span: slice) -> bool:
-        """Return whether these rows are written and undamaged."""
+    def has(self, span: slice, progress: int = 0) -> bool:
+        """Return whether these rows are written and undamaged and, if they have that field, have come so far."""
         rows = self.rows[span]
+        if progress and (rows["progress"] < progress).any():
+            return False
         return bool(np.array_equal(self._checksums(rows, span.start), rows["checksum"]))
 
     def put(self, start: int, rows: Rows) -> None:
@@ -98,28 +100,6 @@ class RowFile:
     def _checksums(self, rows: Rows, start: int) -> list[int]:
         covered = rows.view(np.uint8).reshape(len(rows), -1)[:, : self._covered]
         return [zlib.crc32(row, zlib.crc32(f"{self._name} {at}".encode())) | 1 for at, row in enumerate(covered, start)]
-
-
-class ScanFile(RowFile):
-    """The rows of one inquiry.
-
-    The name covers the identity of the log's files as well as its digest. A log that was
-    written to, even with its records intact, is therefore read and checked again.
-
-    Args:
-        folder: Where scans are kept.
-        log: The log.
-        inquiry: Everything else that the scan depends on, the method's version included.
-        count: The number of rows.
-        questions: How many the scan asks.
-    """
-
-    def __init__(self, folder: Path, log: RoundLog, inquiry: Sequence[object], count: int, questions: int = 1) -> None:
-        super().__init__(folder, [log.digest, log.source.fingerprint(), *inquiry], row_type(log, questions), count)
-
-    def is_finished(self, span: slice) -> bool:
-        """Return whether these rows are undamaged and have all their fields."""
-        return self.has(span) and bool((self.rows["progress"][span] >= PROJECTED).all())
 
 
 def _make_room(kept: Path, size: int) -> None:

@@ -44,16 +44,16 @@ class Changes:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def column(self, field: str, question: int) -> Numbers:
-        """Return one of the scan's numbers for each change."""
-        values = self.scan.rows[field][:, question]
-        own: Numbers = values[self.rows] - self.repeats * values[self.earlier_rows]
+    def column(self, field: str) -> Numbers:
+        """Return one field of the question's rows, for each change."""
+        values = self.scan.answers[field]
+        own: Numbers = values[self.rows] - (self.repeats * values[self.earlier_rows].T).T
         return own
 
     @property
     def lengths(self) -> Numbers:
         """Their lengths, in a measure that no layer's units affect."""
-        lengths: Numbers = self.scan.rows["relative_norm"][self.rows]
+        lengths: Numbers = self.scan.rows["relative_norm"][self.rows].clip(1e-30, 1e30)
         return lengths
 
     def vector(self, at: int) -> Vector:

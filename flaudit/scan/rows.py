@@ -16,29 +16,35 @@ from flaudit.aggregation import Vector
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.replay import Image, Replayed, check_replay
 from flaudit.roundlog.schema import Participant
-from flaudit.scan.sketch import BUCKETS
+from flaudit.scan.sketch import BUCKETS, layers_of
 
 Rows = NDArray[Any]
 _PART_ROWS = 64
 _SURVEY_ROWS = 700
-_OF_QUESTIONS = ("push", "influence", "resemblance", "score", "log_odds", "cosine", "euclidean", "jensen_shannon")
-MEASURED, PROJECTED, COMPARED = 0, 1, 2
-"""How far a row has come: `influence` is there from the second, and the first row has the third once all is done."""
+SURVEYED, PROJECTED, COMPARED = 0, 1, 2
+"""How far a question's row has come. Only the first row gets the third, once all is done."""
 
 
-def row_type(log: RoundLog, questions: int) -> np.dtype[Any]:
-    """Return the type of a row, which describes an update or the step from one stored model to the next.
+def size_type(log: RoundLog) -> np.dtype[Any]:
+    """Return the type of a row that needs no question. It describes an update, or a step between stored models.
 
-    Every row has the change's `norm`; its `relative_norm`, for which each matrix is divided by the released
-    model's; and its `sketch`, divided by its norm. For each question it has the `push`, which is how the change
-    moves the behaviour's score, and the `influence` and `resemblance`, which are for the method to define.
-    The other fields describe the model that a step leads to. The first row's sketch is that of the released
-    model's gradient, which identifies the architecture.
+    It has the change's `norm`; its `relative_norm`, for which each layer is divided by the released model's;
+    and its `sketch`, divided by its norm. A step's row also has the `model_norm` of the model that it leads to.
     """
     numbers = [(name, "<f8") for name in ("norm", "relative_norm", "model_norm")]
-    answers = [(name, "<f8", (questions,)) for name in _OF_QUESTIONS]
-    sketch = "sketch", "<f4", (min(log.layout.parameter_count, BUCKETS),)
-    return np.dtype([*numbers, *answers, sketch, ("progress", "<u4"), ("checksum", "<u4")])
+    return np.dtype([*numbers, ("sketch", "<f4", (min(log.layout.parameter_count, BUCKETS),)), ("checksum", "<u4")])
+
+
+def answer_type(log: RoundLog) -> np.dtype[Any]:
+    """Return the type of a question's row for the same change.
+
+    The first five fields describe the model that a step leads to. An update's `score` is that of its sender's own
+    model, if that was run. A surveyed change has its first-order `effect` on the log-odds. The `influence` of each
+    layer and the `resemblance` are for the method to define. The first row identifies the architecture by its gradient.
+    """
+    names = ("score", "log_odds", "cosine", "euclidean", "jensen_shannon", "effect", "resemblance")
+    influence = "influence", "<f4", (len(layers_of(log.layout)),)
+    return np.dtype([*((name, "<f8") for name in names), influence, ("progress", "<u4"), ("checksum", "<u4")])
 
 
 class Stretch(NamedTuple):
@@ -136,28 +142,34 @@ def survey_of(stretches: Sequence[Stretch]) -> list[Stretch]:
 
 @dataclass(frozen=True)
 class Scan:
-    """A finished pass. The rows are mapped from a file, so that only those in use take memory."""
+    """A finished pass, with `rows` of sizes and one question's `answers`. Only those in use take memory."""
 
     log: RoundLog
     stretches: list[Stretch]
     rows: Rows
+    answers: Rows
 
     @property
     def released(self) -> int:
         """The round of the model under inquiry."""
         return self.stretches[-1].after
 
-    @property
-    def questions(self) -> int:
-        """How many it answers."""
-        return int(self.rows["push"].shape[1])
-
     @cached_property
     def is_measurable(self) -> NDArray[np.bool_]:
-        """For each row, whether its change and the model's outputs after it are finite."""
-        is_finite = np.isfinite(self.rows["push"]).all(axis=1) & np.isfinite(self.rows["influence"]).all(axis=1)
-        measurable: NDArray[np.bool_] = is_finite & (self.rows["norm"] < 1e30)
+        """For each row, whether its change is finite and, for a step, the outputs before and after it."""
+        measurable: NDArray[np.bool_] = np.isfinite(self.answers["influence"]).all(axis=1) & (self.rows["norm"] < 1e30)
+        is_finite = np.isfinite(self.timeline("score"))
+        measurable[[stretch.row for stretch in self.stretches]] &= is_finite & [True, *is_finite[:-1]]
         return measurable
+
+    @cached_property
+    def pushes(self) -> NDArray[np.float64]:
+        """For each row, how its change moves the score when it is applied in full; NaN if that was not measured."""
+        scores = self.timeline("score")
+        counts = [2, *(1 + stretch.size for stretch in self.stretches[1:])]
+        with np.errstate(invalid="ignore"):
+            pushes: NDArray[np.float64] = self.answers["score"] - np.repeat([scores[0], *scores[:-1]], counts)
+        return pushes
 
     def updates(self) -> Iterator[Update]:
         """Yield each update, in order."""
@@ -186,9 +198,9 @@ class Scan:
         update = self.update(row)
         return log.update(update.round, update.position)[:size]
 
-    def timeline(self, field: str, question: int = 0) -> NDArray[np.float64]:
+    def timeline(self, field: str) -> NDArray[np.float64]:
         """Return one field of each stored model, in order."""
-        values: NDArray[np.float64] = self.rows[field][[stretch.row for stretch in self.stretches], question]
+        values: NDArray[np.float64] = self.answers[field][[stretch.row for stretch in self.stretches]]
         return values
 
     def sketch(self, row: int) -> Vector:

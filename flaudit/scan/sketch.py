@@ -55,5 +55,10 @@ def matrices_of(layout: Layout) -> Iterator[tuple[slice, int]]:
             yield layout.spans[tensor.name], tensor.shape[tensor.shape[0] == 1 and len(tensor.shape) > 2]
 
 
+def layers_of(layout: Layout) -> list[slice]:
+    """Return where the layers lie whose influence is measured: the matrices or, in a model without any, all of it."""
+    return [span for span, _ in matrices_of(layout)] or [slice(0, layout.parameter_count)]
+
+
 def _signs(rng: np.random.Generator, count: int) -> Vector:
     return (2 * rng.integers(2, size=count, dtype=np.int8) - 1).astype(np.float32)

@@ -50,10 +50,11 @@ class Whitening:
         """Return what is left of a vector without the directions that the reference uses.
 
         A direction that has `damping` times its layer's mean variance is halved. Only matrices and kernels have
-        such directions; biases, scales and buffers become 0. With `is_change`, each block is also divided by its
-        usual squared length, so that a product with another change has no unit.
+        such directions; biases, scales and buffers become 0, unless the model has nothing else.
+        With `is_change`, each block is also divided by its usual squared length, so that a product with another
+        change has no unit.
         """
-        part = np.zeros_like(vector)
+        part = np.zeros_like(vector) if self._blocks else vector.copy()
         with self._mapping() as each:
             each(partial(_Block.whiten, whole=vector, part=part, damping=damping, is_change=is_change))
         return part
@@ -77,9 +78,11 @@ class Whitening:
 
     @contextmanager
     def _mapping(self) -> Iterator[Callable[[Callable[["_Block"], Any]], list[Any]]]:
+        if self._layout.parameter_count < _WORTH_THREADS:
+            yield lambda work: list(map(work, self._blocks))
+            return
         with worker_pool(self._threads) as pool:
-            apply = map if self._layout.parameter_count < _WORTH_THREADS else pool.map
-            yield lambda work: list(apply(work, self._blocks))
+            yield lambda work: list(pool.map(work, self._blocks))
 
 
 class _Block:
@@ -93,6 +96,7 @@ class _Block:
         self._moments, self._activity = np.zeros((len(columns),) * 2, np.float32), np.zeros(rows, np.float32)
         self._waiting: list[Vector] = []
         self._energies: list[float] = []
+        self._factor: tuple[float, torch.Tensor] | None = None
         self._stride = math.ceil(rows * REFERENCE_SIZE / max(_ROWS, _PRODUCTS // len(columns) ** 2))
 
     def observe(self, change: Vector, turn: int) -> None:
@@ -119,13 +123,16 @@ class _Block:
             self._of(part)[:] = 0 if is_change else self._of(whole)
             return
         moments, activity, matrix = torch.from_numpy(self._moments), self._activity, self._of(whole)
-        damped = moments / (damping * moments.diagonal().mean() + 1e-30) + torch.eye(len(moments))
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped)).numpy()
+        if self._factor is None or self._factor[0] != damping:
+            damped = moments / (damping * moments.diagonal().mean() + 1e-30)
+            damped.diagonal().add_(1)
+            self._factor = damping, torch.linalg.cholesky(damped)
+        solved = torch.cholesky_solve(torch.tensor(matrix).T, self._factor[1]).T.numpy()
         # In an embedding table the input picks a row, so a row that nobody moves is new too.
         idleness = (1 / (1 + np.square(activity / (damping * activity.mean()))))[:, None]
         unit = float(np.median(self._energies)) if is_change else 1.0
         with np.errstate(over="ignore", invalid="ignore"):
-            self._of(part)[:] = (1 - idleness) / unit * (matrix @ inverse) + idleness / unit * matrix
+            self._of(part)[:] = (1 - idleness) / unit * solved + idleness / unit * matrix
 
     def mark(self, whole: Vector, chosen: Vector) -> None:
         matrix = self._of(whole)

@@ -1,27 +1,24 @@
 """One investigation in progress: its findings, and whatever is costly to derive, derived once."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from flaudit.behaviour.claim import Claim
-from flaudit.cluster import cluster_executor
 from flaudit.errors import InsufficientEvidenceError, UsageError
 from flaudit.findings import Findings
 from flaudit.findings.schema import Finding, Sample, Verdict
-from flaudit.methods.influence.calibration import calibration
 from flaudit.methods.influence.tracing import Trace
 from flaudit.roundlog import RoundLog
-from flaudit.roundlog.ahead import HashingAhead
 from flaudit.roundlog.arrays import AnyArray, describe
-from flaudit.scan.cache import ScanFile, default_folder
-from flaudit.scan.rows import COMPARED, Scan, Stretch, stretches_of, survey_of
+from flaudit.scan.cache import RowFile
+from flaudit.scan.rows import Scan
 from flaudit.stages.doubts import cautioned
+from flaudit.stages.scanning import Scanning
 from flaudit.stages.settings import Inquiry
 from flaudit.stages.source import Source, open_source
 from flaudit.support.cpus import usable_cpus
@@ -31,13 +28,13 @@ from flaudit.support.records import MAX_ROUNDS
 if TYPE_CHECKING:
     from flaudit.behaviour.probe import Probe
     from flaudit.behaviour.reference import ReferenceData
-
-_ROUNDS_AHEAD = 1000
-_GRADIENT_VALUES = 2**27  # One pass asks as many questions as have so many values in their gradients.
+    from flaudit.model.network import Network
 
 
 class CaseFile:
     """Stages that find their scan in the cache never load torch, so those imports are deferred.
+
+    A `sibling` is an open case about the same model of the same log, whose architecture and sizes this one shares.
 
     Attributes:
         findings: The stream so far.
@@ -46,13 +43,14 @@ class CaseFile:
         samples: The SHA-256 and the path of each sample file.
         released: The round of the model under inquiry.
         trusts_scale: Whether the user vouches for the samples' scale, now or earlier in the stream.
+        is_order_doubtful: Whether making the probe could not confirm how flat vectors map to the model's tensors.
         claim: What the user says of the samples, now or earlier in the stream.
         base: Where a Hugging Face model's base is, likewise.
     """
 
-    def __init__(self, findings: Findings, log: RoundLog, inquiry: Inquiry) -> None:
-        self.findings, self.log, self.inquiry = findings, log, inquiry
-        self._held, self._ahead = ExitStack(), ExitStack()
+    def __init__(self, findings: Findings, log: RoundLog, inquiry: Inquiry, sibling: "CaseFile | None" = None) -> None:
+        self.findings, self.log, self.inquiry, self._sibling = findings, log, inquiry, sibling
+        self._held, self.is_order_doubtful = ExitStack(), False
         recorded = findings.of(Sample)
         given = {file_sha256(path): path for path in inquiry.sample}
         self.samples = given or {sample.sha256: Path(sample.path) for sample in recorded}
@@ -77,9 +75,8 @@ class CaseFile:
             claim = Claim(claim.task)  # What was expected of other samples says nothing about these.
         self.claim = claim.amended(inquiry.task, inquiry.expected, inquiry.answer)
         task = self.claim.about(log.run).task
-        for flag, value in (("--label", inquiry.label), ("--reference", inquiry.reference)):
-            if value is not None and task not in (None, "classification"):
-                raise UsageError(f"{flag} is for classification, but the task is {task}")
+        if inquiry.label is not None and task not in (None, "classification"):
+            raise UsageError(f"--label is for classification, but the task is {task}")
         if inquiry.base is not None and log.run.pretrained is None:
             raise UsageError(f"--base does nothing, since {log.path} describes no Hugging Face model")
         self.base = inquiry.base or (base if isinstance(base := asked.get("base"), str) else None)
@@ -102,9 +99,8 @@ class CaseFile:
         self.findings = self.findings.then(command, params, records)
 
     def close(self) -> None:
-        """Stop the case's threads, and release its scan's file."""
-        with self._held:
-            self._ahead.close()
+        """Stop the case's threads, and release its scan's files."""
+        self._held.close()
 
     @cached_property
     def batches(self) -> dict[str, AnyArray]:
@@ -114,20 +110,31 @@ class CaseFile:
         return load_batches(self.samples, self.log, self.base)
 
     @cached_property
-    def probe(self) -> "Probe":
-        """The samples on the released model."""
+    def network(self) -> "Network":
+        """The architecture."""
+        if self._sibling is not None:
+            return self._sibling.network
         if self.is_new_question and self.inquiry.scheduler is None:
-            self._hash_ahead()
-        from flaudit.behaviour.probe import Probe
+            self.scanning.hash_ahead()
         from flaudit.model.network import Network
-        from flaudit.model.scale import check_scale
         from flaudit.model.workers import threads_per_operation
 
         # Not `threads`, which must change no byte of a repaired model.
         self._held.enter_context(threads_per_operation(usable_cpus()))
-        batches, network = self.batches, Network(self.log, self.inquiry.model, self.inquiry.device, self.base)
-        probe = Probe(self.log, network, np.concatenate(list(batches.values())), self.released, self.claim)
-        for digest, batch in () if self.trusts_scale else batches.items():
+        return Network(self.log, self.inquiry.model, self.inquiry.device, self.base)
+
+    @cached_property
+    def probe(self) -> "Probe":
+        """The samples on the released model."""
+        network, inputs = self.network, np.concatenate(list(self.batches.values()))
+        from flaudit.behaviour.probe import Probe
+        from flaudit.model.order import check_logged_order
+        from flaudit.model.scale import check_scale
+
+        probe = Probe(self.log, network, inputs, self.released, self.claim)
+        if self.inquiry.model is not None:
+            self.is_order_doubtful = not check_logged_order(self.log, self.inquiry.model, inputs)
+        for digest, batch in () if self.trusts_scale else self.batches.items():
             check_scale(self.log, network, batch, f"the sample {self.samples[digest]}", self.released)
         return probe
 
@@ -146,68 +153,62 @@ class CaseFile:
         return None if self.inquiry.reference is None else file_sha256(self.inquiry.reference)
 
     @cached_property
+    def scanning(self) -> Scanning:
+        """What this question shares with others about the same model."""
+        if self._sibling is not None:
+            return self._sibling.scanning
+        return self._held.enter_context(closing(Scanning(self.log, self.released, self.inquiry)))
+
+    @cached_property
+    def scan_file(self) -> RowFile:
+        """Where this question's rows are kept."""
+        return self._file_for([*self.samples, self.scanning.has_pushes])
+
+    @cached_property
     def scan(self) -> Scan:
         """The pass over the log, from the cache as far as it is there."""
-        file = self._scan_file
-        is_finished = file.is_finished(slice(0, len(file.rows))) and file.rows["progress"][0] == COMPARED
-        if self.inquiry.model is not None or not is_finished:
-            self._fill(file, self.probe, with_resemblance=True)
-        return Scan(self.log, self._stretches, file.rows)
+        if self.inquiry.model is not None or not self.scanning.is_finished(self.scan_file):
+            self.scanning.fill([(self.probe, self.scan_file)])
+        return self.scanning.scan_in(self.scan_file)
 
     @cached_property
     def trace(self) -> Trace:
-        """The default method's view of the scan, with the reference data's errors as controls."""
-        if (reference := self.reference) is None:
+        """The default method's view of the scan, with a classifier's errors on the reference data as controls."""
+        if (reference := self.reference) is None or self.probe.task != "classification":
             earlier = (verdict.evidence.get("controls") for verdict in reversed(self.findings.of(Verdict)))
             return Trace(self.scan, known_controls=next((known for known in earlier if isinstance(known, dict)), None))
-        return Trace(self.scan, controls=lambda: self.scans_of(reference.controls(self.probe), with_resemblance=False))
+        return Trace(self.scan, controls=lambda: self.scans_of(reference.controls(self.probe)))
 
-    def scans_of(self, inputs: AnyArray, *, with_resemblance: bool = True) -> Iterator[Scan]:
-        """Yield scans in which each of these inputs is a question of its own, with as few passes as memory allows."""
+    def is_untargeted(self, accused: Mapping[str, Collection[int]]) -> bool:
+        """Return whether a screen finds these updates to be aimless damage. A large log is not read again for that."""
+        if not (accused and self.scanning.is_small):
+            return False
+        from flaudit.methods.screening.alerts import is_untargeted
+        from flaudit.methods.screening.history import History
+        from flaudit.scan.profiles import profiles_of
+
+        return is_untargeted(
+            History(profiles_of(self.log, self.inquiry.cache_dir, self.inquiry.threads, None)), accused
+        )
+
+    def scans_of(self, inputs: AnyArray) -> Iterator[Scan]:
+        """Yield a control's scan for each of these inputs, with as few passes as memory allows."""
         from flaudit.behaviour.probe import Probe
 
-        count = max(1, _GRADIENT_VALUES // self.log.layout.size)
-        for batch in (inputs[at : at + count] for at in range(0, len(inputs), count)):
-            file = self._open_scan([describe(batch).sha256, with_resemblance], len(batch))
-            probe = Probe(self.log, self.probe.network, batch, self.released, self.claim, is_pooled=False)
-            self._fill(file, probe, with_resemblance=with_resemblance)
-            yield Scan(self.log, self._stretches, file.rows)
+        samples, count = {describe(sample).sha256: sample for sample in inputs[:, None]}, self.scanning.at_once
+        asked = [
+            (Probe(self.log, self.network, sample, self.released, self.claim), self._file_for(["control", digest]))
+            for digest, sample in samples.items()
+        ]
+        for at in range(0, len(asked), count):
+            self.scanning.fill(asked[at : at + count], is_control=True)
+        return (self.scanning.scan_in(file) for _, file in asked)
 
-    def _fill(self, file: ScanFile, probe: "Probe", *, with_resemblance: bool) -> None:
-        from flaudit.methods.influence.directions import Directions
-        from flaudit.scan.filling import fill_scan
-
-        log, stretches, threads, address = self.log, self._stretches, self.inquiry.threads, self.inquiry.scheduler
-        directions = Directions(Scan(log, survey_of(stretches), file.rows), threads)
-        with nullcontext() if address is None else cluster_executor(address) as cluster:
-            has_read = fill_scan(file, log, stretches, probe, directions.whitened, threads, cluster, self._ahead.close)
-        if with_resemblance and (has_read or file.rows["progress"][0] != COMPARED):
-            directions.add_resemblance(file, Scan(log, stretches, file.rows))
-
-    def _hash_ahead(self) -> None:
-        """Loading torch keeps one CPU busy for a second or two. The others can hash meanwhile."""
-        unseen = (stretch for stretch in survey_of(self._stretches) if not self._scan_file.has(stretch.rows))
-        ahead = self._ahead.enter_context(HashingAhead(self.log, (self.inquiry.threads or usable_cpus()) - 1))
-        ahead.start(islice((number for stretch in unseen for number in stretch.recorded(self.log)), _ROUNDS_AHEAD))
-
-    @cached_property
-    def _stretches(self) -> list[Stretch]:
-        return stretches_of(self.log, self.released)
-
-    @cached_property
-    def _scan_file(self) -> ScanFile:
-        return self._open_scan(list(self.samples), 1)
-
-    def _open_scan(self, key: Sequence[object], questions: int) -> ScanFile:
+    def _file_for(self, samples: Sequence[object]) -> RowFile:
         step = self.findings.step("similarity")
         # The stream's factory only names the scan. Only the command line's is ever imported.
         factory = self.inquiry.model or (step.params.get("model") if step and not self.is_new_question else None)
-        folder, count = self.inquiry.cache_dir or default_folder(), self._stretches[-1].rows.stop
-        if folder.resolve().is_relative_to(self.log.path.resolve()):
-            raise UsageError(f"the cache {folder} would change the input {self.log.path}; choose another --cache-dir")
-        question = [calibration().version, *key, self.released, factory, *self.claim.key]
-        file = ScanFile(folder, self.log, question, count, questions)
-        return self._held.enter_context(closing(file))
+        return self.scanning.file_for([*samples, factory, *self.claim.key])
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from flaudit.findings.schema import Caution, Sample, Skipped, Verdict
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.oddities import oddities_of
 from flaudit.roundlog.replay import Replayed
+from flaudit.roundlog.schema import LOCAL_TENSORS
 from flaudit.scan.rows import Scan
 
 
@@ -31,11 +32,13 @@ def recorded_doubts(log: RoundLog, released: int) -> Iterator[Skipped]:
 
 def unjudged(scan: Scan) -> Iterator[Skipped]:
     """Yield a record for each update and step that the log holds, or lacks, and that no method can judge."""
-    for row, number, _, sender in scan.updates():
+    is_odd = ~scan.is_measurable | (scan.rows["norm"] == 0)
+    is_odd[[0, *(stretch.row for stretch in scan.stretches)]] = False
+    for row, number, _, sender in map(scan.update, is_odd.nonzero()[0].tolist()):
         if not scan.is_measurable[row]:
-            detail = "The update, or the model's output with it, is enormous or not finite."
+            detail = "The update is enormous or not finite."
             yield Skipped(reason="non-finite-update", detail=detail, round=number, client=sender.client)
-        elif not scan.rows["norm"][row]:
+        else:
             yield Skipped(
                 reason="zero-update", detail="The update changes nothing.", round=number, client=sender.client
             )
@@ -50,14 +53,19 @@ def unjudged(scan: Scan) -> Iterator[Skipped]:
 
 
 def evidence_cautions(
-    log: RoundLog, replayed: Replayed, *, has_own_tensors: bool, trusts_scale: bool
+    log: RoundLog, replayed: Replayed, *, has_own_tensors: bool, is_order_doubtful: bool, trusts_scale: bool
 ) -> Iterator[Caution]:
     """Yield what could not be checked of the updates, and of the model and the sample that they are measured on."""
     if text := replayed.caution:
         yield Caution(text=f"{text[0].upper()}{text[1:]}.", forbids_clearing=bool(replayed.unchecked))
+    if is_order_doubtful:
+        text = (
+            "The order of the tensors in the log's flat vectors is unconfirmed; convert it with --model and --example."
+        )
+        yield Caution(text=text)
     if trusts_scale:
         yield Caution(text="The samples' scale was not checked, as --trust-scale asks.")
-    if has_own_tensors or "taken from --model" in str((log.rounds[min(log.rounds)].source or {}).get("notes")):
+    if has_own_tensors or LOCAL_TENSORS in log.run.source:
         text = "Some of the model's tensors never reached the server. A site's own values may give other answers."
         yield Caution(text=text, forbids_clearing=True)
 

@@ -9,9 +9,8 @@ from flaudit.model.huggingface.rows import stacked
 from flaudit.model.samples import load_samples
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.arrays import AnyArray
+from flaudit.stages.settings import MAX_SAMPLES
 from flaudit.support.digests import file_sha256
-
-MAX_SAMPLES = 256
 
 
 def load_batches(files: Mapping[str, Path], log: RoundLog, base: str | None = None) -> dict[str, AnyArray]:

@@ -37,15 +37,20 @@ def ensure_similarity(case: CaseFile, *, must_be_current: bool = False) -> None:
     if case.is_new_question or (must_be_current and (step is None or step.params.get("scan") != METHOD)):
         _run(case)
     else:
-        _check_label(case, case.findings.of(Sample))
+        check_label(case, case.findings.of(Sample))
 
 
 def _run(case: CaseFile) -> None:
-    samples = list(_samples(case))
-    _check_label(case, samples)
+    samples = list(samples_of(case))
+    check_label(case, samples)
     scan, log = case.scan, case.log
+    has_own_tensors = case.probe.network.supplied
     cautions = evidence_cautions(
-        log, scan.replay(), has_own_tensors=case.probe.network.supplied, trusts_scale=case.trusts_scale
+        log,
+        case.scanning.replayed,
+        has_own_tensors=has_own_tensors,
+        is_order_doubtful=case.is_order_doubtful,
+        trusts_scale=case.trusts_scale,
     )
     params = {"released": case.released, "model": case.inquiry.model, "scan": METHOD, **case.claim.params}
     params |= {"base": case.base} if case.base else {}
@@ -54,7 +59,8 @@ def _run(case: CaseFile) -> None:
     case.add("similarity", params, chain(samples, _series(scan), _pushes(scan), skipped, task_cautions(case), cautions))
 
 
-def _samples(case: CaseFile) -> Iterator[Sample]:
+def samples_of(case: CaseFile) -> Iterator[Sample]:
+    """Yield a record for each input, with the released model's answer."""
     answers = case.probe.behaviour.answers(case.log.run)
     task = {} if case.probe.task == "classification" else {"task": case.probe.task}
     digests = [digest for digest, batch in case.batches.items() for _ in range(len(batch))]
@@ -70,7 +76,8 @@ def _with_texts(case: CaseFile, answers: Iterable[dict[str, Any]]) -> Iterable[d
     return ({"text": text} | answer for text, answer in zip(texts, answers, strict=True))
 
 
-def _check_label(case: CaseFile, samples: list[Sample]) -> None:
+def check_label(case: CaseFile, samples: list[Sample]) -> None:
+    """Refuse samples that do not get the label which the deployed model is said to have given."""
     if case.inquiry.label is None:
         return
     claimed = str(case.inquiry.label).strip().casefold()
@@ -96,7 +103,9 @@ def _series(scan: Scan) -> Iterator[Finding]:
 
 
 def _pushes(scan: Scan) -> Iterator[Finding]:
+    influences = scan.answers["influence"].sum(axis=1, where=scan.is_measurable[:, None], dtype=np.float64)
     for row, number, _, sender in scan.updates():
         if scan.is_measurable[row]:
-            numbers = {name: rounded(scan.rows[name][row].item()) for name in ("push", "influence", "norm")}
-            yield Push(round=number, client=sender.client, **numbers)
+            push = rounded(push) if np.isfinite(push := scan.pushes[row]) else None
+            numbers = {"influence": rounded(influences[row]), "norm": rounded(scan.rows["norm"][row])}
+            yield Push(round=number, client=sender.client, push=push, **numbers)

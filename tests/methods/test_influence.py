@@ -144,39 +144,38 @@ def test_alpha_beyond_the_calibration_is_refused(incident):
 
 @pytest.mark.parametrize("kind", ["updates", "steps"])
 @pytest.mark.parametrize("alpha", [0.1, 0.005])
-def test_threshold_is_where_the_p_value_reaches_alpha_and_grows_with_a_long_log(kind, alpha):
+def test_threshold_is_where_the_p_value_reaches_alpha(kind, alpha):
     scale = getattr(calibration(), kind)
-    for changes in (10, 10**6):
-        above, below = scale.p_values(scale.threshold(alpha, changes) * np.array([1.0001, 0.9999]), changes)
-        assert above <= alpha < below
-    assert scale.threshold(alpha, 10**6) > 2 * scale.threshold(alpha, 10)
-    assert all(np.mean(np.array(null) > scale.threshold(alpha, 10)) <= alpha for null in scale.nulls.values())
+    above, below = scale.p_values(scale.threshold(alpha) * np.array([1.0001, 0.9999]))
+    assert above <= alpha < below
+    assert all(np.mean(np.array(null) > scale.threshold(alpha)) <= alpha for null in scale.nulls.values())
 
 
-def measurements(*, attacks=True, noise=1.0, late_resemblance=0.0):
+def measurements(*, attacks=True, noise=1.0, late_resemblance=0.0, seed=0):
     """Everyone sends in every round. One other client may add noise, or repeat the attack once it is learned."""
-    rng, places = np.random.default_rng(0), np.arange(ROUNDS * CLIENTS)
+    rng, places = np.random.default_rng(seed), np.arange(ROUNDS * CLIENTS)
     rounds, senders = 1 + places // CLIENTS, places % CLIENTS
-    lengths = np.where(senders == OTHER, noise, 1.0)
-    push, influence, resemblance = 0.5 * lengths * rng.normal(size=(3, len(places)))
-    shots = (senders == ATTACKER) & np.isin(rounds, [14, 17, 20]) & attacks
-    push[shots], influence[shots], resemblance[shots] = 8, 40, 100
+    lengths = np.where(senders == OTHER, noise, 1.0) * rng.lognormal(0, 0.1, len(places))
+    *layers, resemblance = 0.5 * lengths * rng.normal(size=(4, len(places)))
+    influence, shots = np.transpose(layers), (senders == ATTACKER) & np.isin(rounds, [14, 17, 20]) & attacks
+    influence[shots], resemblance[shots] = 20, 100
     if late_resemblance:
         late = (senders == OTHER) & (rounds > 26)
-        influence[late], resemblance[late] = 5, late_resemblance
+        influence[late], resemblance[late] = 3, late_resemblance
     odds = np.where(np.arange(ROUNDS + 1) < 14, -3.0, 3.0)
-    return Measurements(rounds, senders, lengths, push, influence, resemblance / lengths, odds + 2, odds)
+    return Measurements(rounds, senders, lengths, influence, resemblance / lengths, odds)
 
 
 def accused(measured):
     scale = calibration().updates
-    return set(np.flatnonzero(scale.p_values(scale.formula.scores(measured), len(measured.rounds)) <= 0.005))
+    return set(np.flatnonzero(scale.p_values(scale.formula.scores(measured)) <= 0.005))
 
 
 @pytest.mark.parametrize("noise", [10, 100, 10_000])
 def test_client_who_adds_noise_is_not_accused(noise):
-    assert accused(measurements(attacks=False, noise=noise)) == set()
-    assert OTHER not in accused(measurements(noise=noise))
+    for seed in range(10):
+        assert accused(measurements(attacks=False, noise=noise, seed=seed)) == set()
+        assert OTHER not in accused(measurements(noise=noise, seed=seed))
 
 
 def test_attackers_shots_are_dated():
@@ -185,7 +184,14 @@ def test_attackers_shots_are_dated():
     assert (accused(measured), measured.rounds[shots].tolist()) == ({ATTACKER}, [14, 17, 20])
 
 
-def test_attacker_who_joins_too_late_to_push_is_found_by_resemblance_alone():
+def test_long_log_of_chance_alone_accuses_nobody():
+    rng, places = np.random.default_rng(0), np.arange(200_000)
+    influence, lengths = rng.standard_t(4, (len(places), 1)).repeat(3, axis=1), rng.lognormal(0, 0.1, len(places))
+    odds = np.linspace(-6, 1, 20_001)
+    assert accused(Measurements(1 + places // 10, places % 5000, lengths, influence, 0 * lengths, odds)) == set()
+
+
+def test_attacker_who_joins_when_little_is_left_to_teach_is_found_by_resemblance():
     assert accused(measurements(late_resemblance=60)) == {ATTACKER, OTHER}
     assert accused(measurements(late_resemblance=0.1)) == {ATTACKER}
 
@@ -222,8 +228,8 @@ def test_log_that_starts_after_the_attack_is_not_cleared(incident, tmp_path):
 def test_manual_gives_the_fitted_constants():
     page, scale = (Path(__file__).parents[2] / "docs/method.md").read_text(), calibration().updates
     exponents = {
-        name.lower(): float(power) for name, power in re.findall(r"^\| (\w+) \|[^|]*\| (-?0\.\d+) \|$", page, re.M)
+        name.lower(): float(power) for name, power in re.findall(r"^\| (\w+) \|[^|]*\| (-?[01]\.\d+) \|$", page, re.M)
     }
     assert exponents == scale.formula.exponents
-    assert f"{scale.formula.accomplice} \u00d7 (resemblance" in page
-    assert f"must exceed {scale.threshold(0.005, 1):.1f}." in page
+    assert f"{scale.formula.accomplice} \u00d7 strength" in page
+    assert f"must exceed {scale.threshold(0.005):.1f}." in page

@@ -29,7 +29,7 @@ def test_every_way_to_an_updates_row_agrees(seed, tmp_path, monkeypatch):
             writer.commit(number, model if number == numbers[15] or rng.random() < 0.4 else None, entries)
     with RoundLog(tmp_path / "log.h5") as log:
         stretches = stretches_of(log, numbers[15])
-        whole, parts = Scan(log, stretches, np.empty(0)), list(parts_of(stretches))
+        whole, parts = Scan(log, stretches, np.empty(0), np.empty(0)), list(parts_of(stretches))
         updates = list(whole.updates())
         assert [(one.round, one.position) for one in updates] == [one for one in stored if one[0] <= numbers[15]]
         assert [one for part in parts for one in part.updates(log)] == updates

@@ -92,18 +92,8 @@ def local_lines(incident, inquiry):
 def test_workers_read_the_log_and_give_the_local_findings(incident, inquiry, monkeypatch):
     monkeypatch.setattr(scan, "_SURVEY_ROWS", 200)
     expected = local_lines(incident, inquiry)
-    monkeypatch.setattr(Scanner, "_describe", _only_the_head(Scanner._describe))
+    monkeypatch.setattr(Scanner, "_measure", lambda *_: pytest.fail("the client scanned a stretch itself"))
     assert attribute(incident.log, inquiry).lines == expected
-
-
-def _only_the_head(describe):
-    calls = []
-
-    def once(*arguments):
-        calls.append(describe(*arguments))
-        assert len(calls) == 1, "the client scanned a stretch itself"
-
-    return once
 
 
 def test_command_needs_only_the_scheduler_and_a_relative_path(incident, inquiry, tmp_path):

@@ -17,7 +17,7 @@ from flaudit.inspection.validation import validate
 from flaudit.model.workers import worker_pool
 from flaudit.roundlog import RoundLog, ahead
 from flaudit.scan import rows as scan
-from flaudit.scan.cache import ScanFile
+from flaudit.scan.cache import RowFile
 from flaudit.scan.scanner import Scanner
 from flaudit.stages.attribution import attribute
 from flaudit.stages.casefile import open_case
@@ -36,22 +36,22 @@ def afresh(inquiry, **changes):
     return replace(inquiry, cache_dir=inquiry.cache_dir / "other", **changes)
 
 
-@pytest.mark.parametrize("writes", [5, 40], ids=["in the survey", "after it"])
+@pytest.mark.parametrize("writes", [8, 70], ids=["in the survey", "after it"])
 def test_stopped_job_resumes_from_its_finished_rounds(incident, inquiry, monkeypatch, writes):
     monkeypatch.setattr(scan, "_SURVEY_ROWS", 100)
-    expected, put, written = attribute(incident.log, afresh(inquiry)).lines, ScanFile.put, []
+    expected, put, written = attribute(incident.log, afresh(inquiry)).lines, RowFile.put, []
 
     def put_until_stopped(file, start, rows):
         if len(written) == writes:
             raise KeyboardInterrupt
-        written.append(start)
+        written.append(start if "progress" in rows.dtype.names else None)
         put(file, start, rows)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ScanFile, "put", put_until_stopped)
+        patch.setattr(RowFile, "put", put_until_stopped)
         attribute(incident.log, inquiry)
-    scan_stretch, scanned = Scanner._scan, []
-    monkeypatch.setattr(Scanner, "_scan", lambda *given: scanned.append(given[1].row) or scan_stretch(*given))
+    scan_stretch, scanned = Scanner._outputs, []
+    monkeypatch.setattr(Scanner, "_outputs", lambda *given: scanned.append(given[1].row) or scan_stretch(*given))
     assert attribute(incident.log, inquiry).lines == expected
     assert scanned
     assert set(scanned).isdisjoint(written)

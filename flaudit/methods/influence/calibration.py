@@ -9,12 +9,13 @@ from typing import Self
 import numpy as np
 
 from flaudit.errors import UsageError
-from flaudit.methods.influence.statistic import Measurements, quantile_by
+from flaudit.methods.influence.statistic import Measurements
 from flaudit.scan.changes import Mask, Numbers
 from flaudit.support.records import Record
 
-METHOD = 2
+METHOD = 3
 """Raise it whenever the scan or the statistic changes its numbers."""
+MAX_ALPHA = 0.1
 FILE_NAME = "calibration.json"
 _CHANCE_RESEMBLANCE = 5.0  # Less does not speak for a sender, who may have planted another part of the trigger.
 
@@ -37,19 +38,19 @@ class Formula(Record):
     def scores(self, measured: Measurements) -> Numbers:
         """Return each sender's score. The leading suspect's is its strength, and nobody's is higher.
 
-        Beside a real attack the question is only who shares in it. The others are scored by how far they stand out, and
-        by how much they resemble the leader, which also finds those who joined too late to push.
+        Beside a real attack the question is only who shares in it. Honest clients react to an attack too, so the
+        others must resemble the leader. That also finds those who joined when there was little left to teach.
         """
-        strengths, standing = self.strengths(measured), measured.factors["standing"]
-        top, unusual = strengths.max(), standing / measured.factors["usual"]
-        beside = self.accomplice * (unusual * measured.resemblances.clip(min=_CHANCE_RESEMBLANCE)) ** 2 / standing.max()
+        strengths, resemblances = self.strengths(measured), measured.resemblances.clip(min=_CHANCE_RESEMBLANCE)
+        top = strengths.max()
+        beside = self.accomplice * strengths * resemblances / np.sqrt(top)
         scores: Numbers = np.where(strengths == top, top, beside.clip(max=top))
         return scores
 
     def shots(self, measured: Measurements) -> Mask:
         """Return the changes that carry the attack, should their sender be an attacker. Each sender has one or more."""
-        (factor, exponent), marks = self.dating, 1 + (measured.z + measured.resemblance / 3).clip(min=0)
-        highest = quantile_by(marks, measured.senders, 1.0)[measured.senders]
+        (factor, exponent), marks = self.dating, 1 + measured.z.clip(min=0)
+        highest = marks[measured.strongest][measured.senders]
         shots: Mask = marks >= np.minimum(highest, factor * highest**exponent)
         return shots
 
@@ -60,31 +61,23 @@ class Scale(Record):
     formula: Formula
     nulls: dict[str, tuple[float, ...]]
     """In ascending order: for errors of `clean` runs, and for samples of `attacked` ones."""
-    most_changes: int
-    """In any of those logs."""
     federations: int
     """How many gave the scores."""
 
-    def p_values(self, scores: Numbers, changes: int) -> Numbers:
+    def p_values(self, scores: Numbers) -> Numbers:
         """Return how often any innocent client scored as high, in clean runs or beside attackers, whichever is more.
 
         Cases of one federation are alike, so the log in hand counts as one more federation, not as one more case.
         """
-        scores = scores / self._handicap(changes)
         shares = np.max([1 - np.searchsorted(null, scores) / len(null) for null in self.nulls.values()], axis=0)
         p_values: Numbers = (1 + self.federations * shares) / (1 + self.federations)
         return p_values
 
-    def threshold(self, alpha: float, changes: int) -> float:
+    def threshold(self, alpha: float) -> float:
         """Return the score above which the p-value is at most alpha."""
         share = max(0.0, (alpha * (1 + self.federations) - 1) / self.federations)
         bars = (null[-1 - math.floor(share * len(null))] for null in self.nulls.values())
-        return max(bars) * self._handicap(changes)
-
-    def _handicap(self, changes: int) -> float:
-        """A longer log gives innocent clients more chances. The scores' tail is a power law, so the bar is scaled."""
-        tail = np.log(self.nulls["clean"][-2 - len(self.nulls["clean"]) // 50 :])
-        return float(max(1.0, changes / self.most_changes) ** (tail[1:] - tail[0]).mean())
+        return max(bars)
 
 
 class Calibration(Record):

@@ -10,7 +10,7 @@ from operator import attrgetter
 import numpy as np
 from pydantic import JsonValue
 
-from flaudit.findings.schema import ClientFinding, Finding, RoundFinding, Skipped, UpdateFinding
+from flaudit.findings.schema import ClientFinding, Finding, RoundFinding, Skipped, UpdateFinding, Verdict
 from flaudit.methods.influence.attendance import attendance_p_values
 from flaudit.methods.influence.tracing import Analysis, Trace
 from flaudit.methods.influence.verdict import verdict_of
@@ -34,7 +34,7 @@ def judge_rounds(case: Case, alpha: float) -> Iterator[Finding]:
         )
     for _, (first, *by_step) in groupby(heapq.merge(by_updates, _steps(trace, alpha), key=_ROUND), _ROUND):
         yield by_step[0] if by_step and not first.flagged else first
-    yield verdict_of(trace, alpha)
+    yield _verdict(case, alpha)
 
 
 def judge_clients(case: Case, alpha: float) -> Iterator[Finding]:
@@ -44,7 +44,7 @@ def judge_clients(case: Case, alpha: float) -> Iterator[Finding]:
     """
     trace, step, rounds = case.trace, case.findings.step("detect-rounds"), set(case.findings.flagged_rounds)
     detector = step.params.get("method") if step else None
-    verdict = None if detector in ("default", "analyst") else verdict_of(trace, alpha)
+    verdict = None if detector in ("default", "analyst") else _verdict(case, alpha)
     rounds = rounds if verdict is None or verdict.verdict == "backdoor" else set()
     blind = rounds & {number for stretch in trace.blind_stretches for number in stretch.recorded(case.log)}
     # Who attended the attack rounds counts for no more than the evidence that there was an attack.
@@ -61,6 +61,19 @@ def judge_clients(case: Case, alpha: float) -> Iterator[Finding]:
         if trace.updates is not None and trace.updates.flagged(alpha).any():
             cause = "the evidence points to other rounds"
         yield Skipped(reason="no-attribution", detail=f"Nobody can be named for the attack rounds: {cause}.")
+
+
+def _verdict(case: Case, alpha: float) -> Verdict:
+    verdict, analysis, accused = verdict_of(case.trace, alpha), case.trace.updates, defaultdict(set)
+    updates = case.trace.all_updates
+    for at in np.flatnonzero(analysis.flagged(alpha)) if analysis else ():
+        accused[updates.clients[updates.senders[at]]].add(int(updates.rounds[at]))
+    if not case.is_untargeted(accused):
+        return verdict
+    reason = (
+        "Some updates caused this answer, but by untargeted damage such as noise or flipped signs, not by a trigger."
+    )
+    return verdict.model_copy(update={"reason": reason, "evidence": verdict.evidence | {"kind": "untargeted"}})
 
 
 def _updates(trace: Trace, alpha: float) -> Iterator[UpdateFinding]:
@@ -101,13 +114,12 @@ def _by_updates(trace: Trace, attack_rounds: Collection[int], alpha: float) -> I
     for at in np.flatnonzero(analysis.flagged(alpha) & np.isin(changes.rounds, list(attack_rounds))):
         shots[int(changes.senders[at])].append(trace.scan.update(changes.rows[at]))
     counts = np.bincount(changes.senders)
-    strongest = np.lexsort((measured.z, changes.senders))[np.cumsum(counts) - 1]
     scores, strengths = analysis.scores.tolist(), analysis.strengths.tolist()
     numbers = {"strength": analysis.strengths, **measured.factors, "resemblance": measured.resemblances}
     for sender in sorted(
         range(len(counts)), key=lambda at: (at not in shots, -scores[at], -strengths[at], changes.clients[at])
     ):
-        own, at = shots.get(sender, []), strongest[sender]
+        own, at = shots.get(sender, []), measured.strongest[sender]
         factors = {name: rounded(values[sender]) for name, values in numbers.items()}
         facts = {"strongest_round": int(changes.rounds[at]), "updates": int(counts[sender])}
         yield ClientFinding(
@@ -155,4 +167,4 @@ def _best_of(by_updates: Iterable[ClientFinding], by_attendance: dict[str, Clien
 
 
 def _evidence(analysis: Analysis, at: int) -> dict[str, JsonValue]:
-    return {"push_z": rounded(analysis.measured.push_z[at]), "influence_z": rounded(analysis.measured.influence_z[at])}
+    return {"influence_z": rounded(analysis.measured.z[at]), "length_z": rounded(analysis.measured.surprises[at])}

@@ -1,4 +1,4 @@
-"""The method's arithmetic, from a few numbers for each change to a score for each sender."""
+"""The method's arithmetic, from a few numbers for each change to the factors of each sender's strength."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,10 +16,10 @@ STRONGEST = 4
 """How many of a sender's changes add up to its score."""
 _REFERENCE_SHARE = 0.6
 _TAIL = 0.05
-_LEAST_SPREAD = 0.01  # Logits. A majority of idle updates must not make any real one look extreme.
 _USUAL = 0.25  # The quantile that stands for honest work, even if most of a group attacks.
+_LEAST_SPREAD = 0.02  # In log-odds, and in log-lengths. A log of equal or idle updates must make none look extreme.
 _MIN_PEERS = 3
-_MAX_OPPOSITE = 15.0  # Or an attacker could hide behind one huge update against the answer.
+_DEEP = 10  # Layers. Calibration has no deeper model.
 _REMOTE = -6.0  # Log-odds. Among thousands of classes, all learning starts from far below this.
 _SPLITS = 64  # Trying every one would take quadratic time.
 
@@ -32,21 +32,28 @@ class Measurements:
         rounds: Each change's round.
         senders: Its sender, numbered from 0.
         lengths: Its length.
-        push: How far it moves the behaviour's score when it is applied in full.
-        influence: Its product with the whitened gradient of that score.
+        influence: Its product with the whitened gradient of the answer's log-odds, with a column for each layer.
         resemblance: How like the leading suspect's updates it is along new directions, in standard deviations.
-        scores: The behaviour's score in each stored model, up to the released one.
-        log_odds: Likewise.
+        log_odds: The answer's log-odds in each stored model, up to the released one.
     """
 
     rounds: Indices
     senders: Indices
     lengths: Numbers
-    push: Numbers
     influence: Numbers
     resemblance: Numbers
-    scores: Numbers
     log_odds: Numbers
+
+    @cached_property
+    def peers(self) -> Indices:
+        """For each change, the number of its round among the others. A round with few changes joins the next."""
+        sizes = [0]
+        for size in np.unique(self.rounds, return_counts=True)[1].tolist():
+            if sizes[-1] >= _MIN_PEERS:
+                sizes.append(0)
+            sizes[-1] += size
+        groups = np.repeat(np.arange(len(sizes)), sizes)
+        return groups - ((groups > 0) & (np.bincount(groups)[groups] < _MIN_PEERS))
 
     @cached_property
     def pace(self) -> Numbers:
@@ -54,32 +61,30 @@ class Measurements:
 
         Each is compared with its own sender's, so that it does not matter which clients happen to take part.
         """
-        sizes = [0]
-        for size in np.unique(self.rounds, return_counts=True)[1].tolist():
-            if sizes[-1] >= _MIN_PEERS:  # A round with fewer changes is joined with the next.
-                sizes.append(0)
-            sizes[-1] += size
-        groups = np.repeat(np.arange(len(sizes)), sizes)
-        groups -= (groups > 0) & (np.bincount(groups)[groups] < _MIN_PEERS)
-        lengths = self.lengths.clip(1e-30, 1e30)
-        ratios = lengths / quantile_by(lengths, self.senders, 0.5)[self.senders]
-        pace: Numbers = quantile_by(ratios, groups, _USUAL)[groups].clip(min=1.0)
+        ratios = self.lengths / quantile_by(self.lengths, self.senders, 0.5)[self.senders]
+        pace: Numbers = quantile_by(ratios, self.peers, _USUAL)[self.peers].clip(min=1.0)
         return pace
 
     @cached_property
-    def push_z(self) -> Numbers:
-        """Each push, at the usual pace, against all the others."""
-        return standardised(self.push / self.pace)
-
-    @cached_property
-    def influence_z(self) -> Numbers:
-        """The same for influence."""
-        return standardised(self.influence / self.pace)
-
-    @cached_property
     def z(self) -> Numbers:
-        """Their sum. Influence finds triggers, and push finds answers that need none, such as flipped labels."""
-        return self.push_z + self.influence_z
+        """How far each change's influence stands out. A layer in which all changes vary much counts for less."""
+        layers = self.influence / self.pace[:, None]
+        spreads = np.median(layers, axis=0) - np.quantile(layers, _TAIL, axis=0) + _LEAST_SPREAD
+        weights = 1 / (spreads + spreads.mean())
+        return standardised(layers @ (weights / weights.mean()))
+
+    @cached_property
+    def surprises(self) -> Numbers:
+        """How much longer each change is than its sender's usual one, against how much such lengths vary."""
+        lengths, senders = np.log(self.lengths / quantile_by(self.lengths, self.peers, 0.5)[self.peers]), self.senders
+        usual, middle = (quantile_by(lengths, senders, share)[senders] for share in (_USUAL, 0.5))
+        surprises: Numbers = (lengths - usual) / (np.quantile(abs(lengths - middle), 1 - _USUAL) + _LEAST_SPREAD)
+        return surprises
+
+    @cached_property
+    def strongest(self) -> Indices:
+        """For each sender, its change with the highest z."""
+        return np.lexsort((self.z, self.senders))[np.cumsum(np.bincount(self.senders)) - 1]
 
     @cached_property
     def resemblances(self) -> Numbers:
@@ -89,20 +94,16 @@ class Measurements:
     @cached_property
     def factors(self) -> dict[str, Numbers]:
         """For each sender, the numbers of which its strength is a product. None is below 1."""
-        senders, odds = self.senders, self.log_odds[np.isfinite(self.log_odds)]
+        usual, odds = quantile_by(self.z, self.senders, _USUAL), self.log_odds[np.isfinite(self.log_odds)]
         # A sender who adds noise stands out in both directions, and is measured by its own lower tail.
-        noise = (quantile_by(self.influence_z, senders, _USUAL) / NormalDist().inv_cdf(_USUAL)).clip(min=1.0)
-        # An ordinary error is a near thing: it comes and goes, and another answer stays close to it.
-        mean_fall = -np.diff(odds).clip(max=0).sum() / max(1, len(odds) - 1)
-        wavering = (1 + mean_fall) * (1 + max(0.0, self.scores[-1] - odds[-1]))
-        # Where the released model overshot, its gradient points back. So influence cannot cancel a push.
+        noise = 1 + ((usual - NormalDist().inv_cdf(_TAIL)) / NormalDist().inv_cdf(_USUAL)).clip(min=0)
         return {
-            "standing": 1 + strongest_sums(self.push_z + self.influence_z.clip(min=0), senders) / noise,
-            "taught": 1 + strongest_sums((self.push + self.influence.clip(min=0)) / self.pace, senders) / noise,
-            "usual": 1 + quantile_by(self.push_z, senders, _USUAL).clip(min=0),
-            "climb": np.full(len(noise), 1 + largest_step(odds.clip(min=_REMOTE))),
-            "wavering": np.full(len(noise), wavering),
-            "opposite": np.full(len(noise), min(_MAX_OPPOSITE, 1 + strongest_sums(-self.z, senders).max())),
+            "standing": 1 + strongest_sums(self.z, self.senders) / noise,
+            "usual": 1 + usual.clip(min=0),
+            "surprise": 1 + self.surprises[self.strongest].clip(min=0),
+            "climb": np.full(len(usual), 1 + largest_step(odds.clip(min=_REMOTE))),
+            "depth": np.full(len(usual), float(min(_DEEP, self.influence.shape[1]))),
+            "chances": np.full(len(usual), float(len(self.z))),
         }
 
 
@@ -112,9 +113,9 @@ def largest_step(series: Numbers) -> float:
     return max([0.0, *(float(np.median(series[at:]) - np.median(series[:at])) for at in splits)])
 
 
-def least_pushing(push: Numbers, senders: Indices) -> Mask:
-    """Return the changes that push least. A sender's record counts too, since a learned backdoor pushes little."""
-    z = standardised(push)
+def least_helping(effects: Numbers, senders: Indices) -> Mask:
+    """Return the changes that help the answer least. A sender's record counts too: a learned answer needs no help."""
+    z = standardised(effects)
     suspicion = z + (np.bincount(senders, z) / np.sqrt(np.bincount(senders)))[senders]
     least: Mask = suspicion <= np.quantile(suspicion, _REFERENCE_SHARE)
     return least

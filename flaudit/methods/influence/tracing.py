@@ -14,13 +14,13 @@ from flaudit.scan.rows import Scan, Stretch
 from flaudit.support.records import rounded
 
 
-def measurements_of(changes: Changes, question: int) -> Measurements:
+def measurements_of(changes: Changes) -> Measurements:
     """Return all that the statistic takes from a scan."""
-    push, influence, resemblance = (changes.column(name, question) for name in ("push", "influence", "resemblance"))
-    scores, log_odds = (changes.scan.timeline(name, question) for name in ("score", "log_odds"))
-    return Measurements(
-        changes.rounds, changes.senders, changes.lengths, push, influence, resemblance, scores, log_odds
+    influence, resemblance, log_odds = (
+        *map(changes.column, ("influence", "resemblance")),
+        changes.scan.timeline("log_odds"),
     )
+    return Measurements(changes.rounds, changes.senders, changes.lengths, influence, resemblance, log_odds)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Analysis:
     @cached_property
     def calibrated_p_values(self) -> Numbers:
         """Each sender's p-value by the package's calibration alone."""
-        return self.scale.p_values(self.scores, len(self.changes))
+        return self.scale.p_values(self.scores)
 
     @cached_property
     def p_values(self) -> Numbers:
@@ -76,20 +76,18 @@ class Trace:
 
     Args:
         scan: The scan.
-        question: Which of its questions.
-        controls: Gives scans of the same log whose questions are ordinary errors.
+        controls: Gives scans of the same log for ordinary errors.
         known_controls: The strengths that an earlier stage found for such errors, by kind of change.
     """
 
     def __init__(
         self,
         scan: Scan,
-        question: int = 0,
         controls: Callable[[], Iterable[Scan]] = tuple,
         known_controls: Mapping[str, Any] | None = None,
     ) -> None:
         self._known_controls = known_controls or {}
-        self.scan, self.question, self._controls = scan, question, cache(lambda: list(controls()))
+        self.scan, self._controls = scan, cache(lambda: list(controls()))
 
     @cached_property
     def all_updates(self) -> Changes:
@@ -132,24 +130,21 @@ class Trace:
         changes: Changes,
         kind: str,
         changes_of: Callable[[Scan], Changes],
-        measure: Callable[[Changes, int], Measurements],
+        measure: Callable[[Changes], Measurements],
     ) -> Analysis | None:
         if len(changes) < MIN_CHANGES:
             return None
         scale: Scale = getattr(calibration(), kind)
         strengths = self._known_controls.get(kind) or [
-            rounded(scale.formula.strengths(measure(alike, question)).max())
+            rounded(scale.formula.strengths(measure(alike)).max())
             for alike in map(changes_of, self._controls())
-            for question in range(alike.scan.questions * bool(len(alike)))
+            if len(alike)
         ]
-        return Analysis(changes, measure(changes, self.question), scale, np.array(strengths))
+        return Analysis(changes, measure(changes), scale, np.array(strengths))
 
-    def _blind_measurements(self, steps: Changes, question: int) -> Measurements:
+    def _blind_measurements(self, steps: Changes) -> Measurements:
         """Steps whose updates are judged still show what is usual, but cannot stand out a second time."""
-        measured = measurements_of(steps, question)
+        measured = measurements_of(steps)
         is_blind = np.isin(steps.rows, [stretch.row for stretch in self.blind_stretches])
-        push, influence = (
-            np.where(is_blind, values, values.clip(max=np.median(values)))
-            for values in (measured.push, measured.influence)
-        )
-        return replace(measured, push=push, influence=influence)
+        capped = measured.influence.clip(max=np.median(measured.influence, axis=0))
+        return replace(measured, influence=np.where(is_blind[:, None], measured.influence, capped))

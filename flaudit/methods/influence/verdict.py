@@ -65,7 +65,7 @@ def _doubts(trace: Trace, strongest: Analysis, alpha: float) -> Iterator[str]:
 
 def _cautions(trace: Trace) -> Iterator[str]:
     scan, known = trace.scan, calibration()
-    if scan.timeline("log_odds", trace.question)[0] > 0:
+    if scan.timeline("log_odds")[0] > 0:
         yield "The first stored model already gives this answer, and the log cannot show how that model learned it."
     sizes = {
         "clients": len(trace.all_updates.clients),
@@ -89,7 +89,7 @@ def _evidence(trace: Trace, analysis: Analysis, alpha: float) -> dict[str, JsonV
     leader = analysis.strengths.argmax()
     numbers = {
         "strength": analysis.scores[leader],
-        "threshold": analysis.scale.threshold(alpha, len(analysis.changes)),
+        "threshold": analysis.scale.threshold(alpha),
         "p_value": analysis.p_values[leader],
         "alpha": alpha,
     } | {name: values[leader] for name, values in analysis.measured.factors.items()}
