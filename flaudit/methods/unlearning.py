@@ -4,20 +4,21 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 
 import numpy as np
+import torch
 
 from flaudit.aggregation import Vector, weighted_sum
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.methods.interface import Candidate, Case
 from flaudit.methods.removal.accusation import Accusation
 from flaudit.methods.removal.checks import Checker
-from flaudit.methods.removal.tuning import distil
+from flaudit.methods.removal.distillation import Lesson
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.schema import Round
 
 
 def rolled_back(case: Case, accusation: Accusation, checker: Checker) -> Iterator[Candidate]:
     """Yield the last stored model before the attack."""
-    yield Candidate("rollback", checker.before)
+    yield Candidate("rollback", checker.history.before.numpy())
 
 
 def subtracted(case: Case, accusation: Accusation, checker: Checker, rho: float) -> Iterator[Candidate]:
@@ -32,9 +33,10 @@ def fast_fedul_corrected(case: Case, accusation: Accusation, checker: Checker, s
 
 def distilled(case: Case, accusation: Accusation, checker: Checker) -> Iterator[Candidate]:
     """Yield the model of Wu, Zhu and Mitra (2022), who subtract all of the attackers' updates and use no labels."""
-    if checker.tuning is not None:
-        start = subtract(case.log, case.released, accusation.clients, case.log.rounds, 1.0)
-        yield Candidate("distil", distil(case.probe, start, checker.tuning._replace(labels=None)))
+    start = torch.from_numpy(subtract(case.log, case.released, accusation.clients, case.log.rounds, 1.0))
+    history, student, inputs = checker.history, checker.lesson.student, checker.lesson.inputs
+    lesson = Lesson(student, inputs, student.answer(history.released, inputs))
+    yield Candidate("distil", lesson.distil(history, start, 1.0, is_aimed=False).numpy())
 
 
 def subtract(log: RoundLog, released: int, clients: Collection[str], rounds: Collection[int], rho: float) -> Vector:

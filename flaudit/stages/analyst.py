@@ -30,7 +30,7 @@ def named_rounds(log: RoundLog, released: int, rounds: Iterable[int]) -> list[Fi
         RoundFinding(round=number, flagged=number in named, score=float(number in named), evidence={"basis": "analyst"})
         for number in numbers
     ]
-    return [*judged, Verdict(verdict="backdoor", reason="An analyst named the attack rounds.")]
+    return [*judged, _decision("the attack rounds")]
 
 
 def named_clients(
@@ -49,4 +49,10 @@ def named_clients(
         )
         for client, numbers in sent.items()
     ]
-    return [*judged, Verdict(verdict="backdoor", reason="An analyst named the attackers.")]
+    return [*judged, _decision("the clients")]
+
+
+def _decision(named: str) -> Verdict:
+    """The verdict lets later stages run. Its evidence says whose it is."""
+    reason = f"An analyst named {named}. That is the analyst's decision, and not a finding of flaudit."
+    return Verdict(verdict="backdoor", reason=reason, evidence={"basis": "analyst"})

@@ -1,5 +1,6 @@
 """The fourth stage: take the backdoor out, and write the model only if that worked."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from flaudit.methods.removal.accusation import Accusation
 from flaudit.methods.removal.checks import Checker
 from flaudit.methods.removal.choice import choose
 from flaudit.model.arrayfiles import TORCH_SUFFIXES, check_suffix, save_arrays
-from flaudit.roundlog import State
+from flaudit.roundlog import RoundLog, State
 from flaudit.stages.attribution import ensure_attribution
 from flaudit.stages.casefile import CaseFile, open_case
 from flaudit.stages.settings import Attribution, Inquiry, Judgement, Remedy
@@ -50,16 +51,10 @@ def repair(
     """
     refuse_idle(inquiry, judgement, remedy)
     model_out = Path(model_out)
-    if model_out.suffix:
-        check_suffix(model_out, MODEL_SUFFIXES)
     if remedy.method == "distil" and inquiry.reference is None:
         raise UsageError("--method distil needs --reference")
     with open_case(source, inquiry) as case:
-        if case.log.run.pretrained is None:
-            check_suffix(model_out, MODEL_SUFFIXES)
-        check_outputs([model_out], [*case.inputs, path_of(source)], force=force)
-        if model_out.suffix.lower() == ".npz" and any(tensor.dtype == "bfloat16" for tensor in case.log.run.tensors):
-            raise UsageError(f"{model_out} cannot hold this model's bfloat16 tensors; use .safetensors or .pt")
+        check_model_out(model_out, case.log, [*case.inputs, path_of(source)], force=force)
         attributor: Any = FOLLOWS.get(remedy.method, "default")
         ensure_attribution(case, judgement, Attribution(method=attributor))
         run_repair(case, model_out, remedy)
@@ -70,18 +65,30 @@ def run_repair(case: CaseFile, model_out: Path, remedy: Remedy) -> None:
     """Run the stage on a case whose attackers are known. The output has been checked."""
     record, weights = attempt_repair(case, remedy)
     if weights is not None:
-        log = case.log
-        state = log.layout.unpack(State(weights, log.state(case.released).counters), log.frozen())
-        with publishing(model_out) as partial:
-            if model_out.suffix or log.run.pretrained is None:
-                save_arrays(partial, state)
-                name = ""
-            else:
-                from flaudit.model.huggingface.saving import save_folder  # Deferred: only such a log has the libraries.
-
-                name = save_folder(partial, log.run, log.run.pretrained, state, case.base).name
-            record = record.model_copy(update={"path": str(model_out / name), "sha256": file_sha256(partial / name)})
+        record = record.model_copy(update=write_model(model_out, case.log, case.released, weights, case.base))
     case.add("repair", {"method": remedy.method, "reference": case.reference_sha256, **remedy.options()}, [record])
+
+
+def check_model_out(path: Path, log: RoundLog, inputs: Iterable[Path | None], *, force: bool) -> None:
+    """Refuse a name under which this log's model cannot be written."""
+    if path.suffix or log.run.pretrained is None:
+        check_suffix(path, MODEL_SUFFIXES)
+    check_outputs([path], list(inputs), force=force)
+    if path.suffix.lower() == ".npz" and any(tensor.dtype == "bfloat16" for tensor in log.run.tensors):
+        raise UsageError(f"{path} cannot hold this model's bfloat16 tensors; use .safetensors or .pt")
+
+
+def write_model(path: Path, log: RoundLog, released: int, weights: Vector, base: str | None) -> dict[str, str]:
+    """Write the weights with the model's own names, shapes and types. Return the `path` and `sha256` of their file."""
+    state, name = log.layout.unpack(State(weights, log.state(released).counters), log.frozen()), ""
+    with publishing(path) as partial:
+        if path.suffix or log.run.pretrained is None:
+            save_arrays(partial, state)
+        else:
+            from flaudit.model.huggingface.saving import save_folder  # Deferred: only such a log has the libraries.
+
+            name = save_folder(partial, log.run, log.run.pretrained, state, base).name
+        return {"path": str(path / name), "sha256": file_sha256(partial / name)}
 
 
 def attempt_repair(case: CaseFile, remedy: Remedy) -> tuple[Repair, Vector | None]:

@@ -1,1 +1,1 @@
-"""Taking a traced backdoor out of the released model, and testing the result."""
+"""Taking what some clients taught out of the released model, and testing the result."""

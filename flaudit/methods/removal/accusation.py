@@ -1,23 +1,22 @@
-"""What is to be taken out of the model, and where in the log it lies."""
+"""What is to be taken out of the model, and what the log offers for doing so."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 
-from flaudit.aggregation import Vector
-from flaudit.methods.influence.tracing import Trace
+from flaudit.aggregation import Vector, weighted_sum
+from flaudit.model.tensors import for_analysis
 from flaudit.roundlog import RoundLog
-from flaudit.scan.changes import Changes, Mask
+from flaudit.scan.whitening import REFERENCE_SIZE, Whitening
+from flaudit.support.progress import tracked
 
-
-class Located(NamedTuple):
-    """Updates or steps, those that hold the attack, and those that can show what honest changes do."""
-
-    changes: Changes
-    guilty: Mask
-    honest: Mask
+DAMPING = 0.1
+"""A direction with this share of its layer's mean variance counts as half new."""
 
 
 @dataclass(frozen=True)
@@ -32,25 +31,114 @@ class Accusation:
         """Join the rounds that were flagged with those of the accused."""
         return cls(clients, {*rounds, *(number for numbers in clients.values() for number in numbers)})
 
-    def model_before(self, log: RoundLog) -> Vector:
-        """Return a copy of the last stored model before the attack."""
-        return np.array(log.model(log.checkpoint_before(min(self.rounds))))
 
-    def locate(self, trace: Trace) -> Located:
-        """Return the attack among the updates or, if any of its rounds has none to judge, among the steps."""
-        scan, attacked = trace.scan, sorted(self.rounds)
-        ends = np.searchsorted([stretch.after for stretch in scan.stretches], attacked)
-        rows = {scan.stretches[end].row for end in ends if 0 < end < len(scan.stretches)}
-        if not rows.isdisjoint(stretch.row for stretch in trace.blind_stretches):
-            changes = trace.all_steps
-            guilty = np.isin(changes.rows, list(rows))
-            return Located(changes, guilty, ~guilty)
-        changes, guilty_rows, tainted_rows = trace.all_updates, [], []
-        for row, number, _, sender in scan.updates():
-            shots = self.clients.get(sender.client, ()) if self.clients else self.rounds
-            if number in shots and sender.status == "aggregated":
-                guilty_rows.append(row)
-            # An attacker's later updates may hold a little of the backdoor, which would then seem usual.
-            if number in shots or (sender.client in self.clients and number >= attacked[0]):
-                tainted_rows.append(row)
-        return Located(changes, np.isin(changes.rows, guilty_rows), ~np.isin(changes.rows, tainted_rows))
+class Change(NamedTuple):
+    """An update or, without a position, the step between two stored models. `start` is the round of the earlier."""
+
+    start: int
+    round: int
+    position: int | None = None
+    weight: float = 1.0
+
+
+class History:
+    """The log's changes, split into the accused's and the others'. Where updates are missing, steps stand in.
+
+    Attributes:
+        log: The log.
+        released: The model under inquiry.
+        before: The last stored model before the accused first acted.
+        previous: The last stored model before the released one.
+        guilty: The changes that are to go.
+        honest: All that can show what the others do.
+        usual: Some of those, from all through the run.
+    """
+
+    def __init__(self, log: RoundLog, released: int, accusation: Accusation, threads: int | None = None) -> None:
+        self.log, self._round, self._threads, first = log, released, threads, min(accusation.rounds)
+        self.released, self.before, self.previous = (
+            self.model(number) for number in (released, log.checkpoint_before(first), log.checkpoint_before(released))
+        )
+        self.guilty: list[Change] = []
+        self.honest: list[Change] = []
+        steps: list[Change] = []
+        for start, end in pairwise(number for number in log.checkpoints if number <= released):
+            records = [log.rounds[number] for number in range(start + 1, end + 1) if number in log.rounds]
+            is_attacked = any(start < number <= end for number in accusation.rounds)
+            if len(records) < end - start or not all(record.has_all_updates for record in records):
+                (self.guilty if is_attacked else steps).append(Change(start, end))
+                continue
+            for record in records:
+                for position, sender in record.aggregated:
+                    change = Change(start, record.round, position, sender.weight or 0.0)
+                    shots = accusation.clients.get(sender.client, ()) if accusation.clients else accusation.rounds
+                    if record.round in shots:
+                        self.guilty.append(change)
+                    # An attacker's later updates may hold a little of the backdoor, which would then seem usual.
+                    elif sender.client not in accusation.clients or record.round < first:
+                        self.honest.append(change)
+        self.honest = self.honest or steps
+        spread = np.linspace(0, len(self.honest) - 1, min(REFERENCE_SIZE, len(self.honest)), dtype=int)
+        self.usual = [self.honest[at] for at in spread]
+
+    def model(self, number: int) -> torch.Tensor:
+        """Return a stored model."""
+        return for_analysis(self.log.model(number))
+
+    def read(self, change: Change) -> Vector:
+        """Return a change of the parameters and buffers."""
+        if change.position is not None:
+            return self.log.update(change.round, change.position)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self.log.model(change.round) - self.log.model(change.start)
+
+    def new_part(self, change: torch.Tensor, damping: float = DAMPING) -> torch.Tensor:
+        """Return the part of a change that the others' inputs would hardly feel."""
+        return torch.from_numpy(self._whitening.new_part(change.numpy(), damping))
+
+    def planted(self, damping: float = DAMPING) -> torch.Tensor:
+        """Return as much of the new part of the accused's changes as the model has gained since they began."""
+        direction = self.new_part(self.sent, damping)
+        return (direction * (direction @ (self.released - self.before)) / (direction @ direction)).nan_to_num(0, 0, 0)
+
+    @cached_property
+    def without_last(self) -> torch.Tensor:
+        """The released model, had the last round taken in only the others' updates."""
+        own, others = ([one for one in side if one.round == self._round] for side in (self.guilty, self.honest))
+        if not own:
+            return self.released
+        if not (total := sum(change.weight for change in others)):
+            return self.previous
+        step = weighted_sum(map(self.read, others), [one.weight / total for one in others], self.log.layout.size)
+        server = self.log.run.aggregation
+        return self.previous + torch.from_numpy(step) * (1 if server.optimizer == "adam" else server.learning_rate)
+
+    @cached_property
+    def pace(self) -> torch.Tensor:
+        """For each parameter, how far the values of its tensor usually move in one change. Buffers have 0."""
+        layout, pace = self.log.layout, torch.zeros_like(self.released)
+        spans = [
+            layout.spans[one.name] for one in layout.tensors if one.role == "parameter" and one.name in layout.spans
+        ]
+        changes = (for_analysis(self.read(change)) for change in self.usual or self.guilty[:REFERENCE_SIZE])
+        sizes = torch.tensor([[change[span].square().mean().sqrt() for span in spans] for change in changes])
+        for span, size in zip(spans, sizes.T, strict=False):
+            pace[span] = size.nanmedian().nan_to_num(0, 0)
+        return pace
+
+    @cached_property
+    def _whitening(self) -> Whitening:
+        return Whitening(self.log.layout, map(self.read, self.usual), self._threads)
+
+    @cached_property
+    def sent(self) -> torch.Tensor:
+        """The sum of the accused's changes, each weighted by how much of it is in the released model."""
+
+        def gains() -> Iterator[float]:
+            for change in self.guilty:
+                is_linear = change.position is not None and server.optimizer != "adam"
+                yield change.weight * (server.lasting_gain(self._round - change.round) if is_linear else 1)
+
+        server, vectors = self.log.run.aggregation, map(self.read, self.guilty)
+        vectors = tracked(vectors, "summing their updates", len(self.guilty))
+        return torch.from_numpy(weighted_sum(vectors, gains(), self.log.layout.size))

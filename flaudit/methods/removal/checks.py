@@ -1,30 +1,26 @@
-"""The repair's own tests: is the trigger dead, and is other behaviour kept."""
+"""What a repair should do, and the tests of whether it does: is the trigger dead, and is all else kept."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from flaudit.aggregation import Vector
+from flaudit.behaviour.classification import Classification
 from flaudit.behaviour.reference import ReferenceData
 from flaudit.methods.interface import Case
-from flaudit.methods.removal.accusation import Accusation
-from flaudit.methods.removal.trigger import locate_trigger
+from flaudit.methods.removal.accusation import Accusation, History
+from flaudit.methods.removal.distillation import Lesson, Student
+from flaudit.methods.removal.harm import Signs, signs_of
+from flaudit.methods.removal.stamps import Question, Reading, Stamps
+from flaudit.methods.removal.standins import stand_ins
 from flaudit.model.tensors import for_analysis
-from flaudit.scan.changes import evenly
-from flaudit.scan.whitening import REFERENCE_SIZE, Whitening
 
-_WAY_BACK = 0.8  # How much of the log-odds' rise must be undone.
-_CLEAR_TRIGGER = 1.0  # Logits; a smaller contrast with the erased samples is no trigger to speak of.
-_FAR_BELOW = 6.0  # Log-odds. The erased samples also lack some real content, which may be all that is left of the pull.
-_SUCCESS_SLACK = 0.015
-MIN_AGREEMENT = 0.9
-MAX_ACCURACY_LOST = 0.03
-MAX_DISTURBANCE = 0.7
-_MAX_AIMED_DISTURBANCE = 0.35  # A removal that is meant to spare usual inputs, and does not, has gone wrong.
+MAX_EXPECTED_LOSS, MAX_ACCURACY_LOST, MAX_DRIFT = 0.04, 0.03, 0.3
+MIN_REMOVED, MAX_SUCCESS = 0.5, 0.2
+_TAINTED = 0.5  # An input that the accused moved this much, against the samples, is like them.
+_COMPETENT = 0.5  # The correlation with the released model from which the one before the attack may overrule it.
+_UNLIKELY = -3.0  # Log-odds.
+_MIXTURES, _STAMPS = 400, 384
 
 
 @dataclass(frozen=True)
@@ -32,127 +28,158 @@ class Checks:
     """One candidate's results.
 
     Attributes:
-        label_gone: No sample gets its label any more.
-        trigger_dead: Besides, the samples fare as they did before the attack and, with reference
-            data, so does their trigger on other inputs.
-        behaviour_kept: Whether `accuracy_lost`, or else `agreement`, or else `disturbance` is within its limit.
-        lead: The label's log-odds on the samples.
-        disturbance: How much the most affected layer's output changes on usual inputs, as a share.
-        agreement: The share of reference inputs answered as the released model, or the one before the attack, does.
+        label_gone: No sample gets its answer any more.
+        trigger_dead: Besides, `trigger_success` is low and, without reference data, `removed` is high.
+        behaviour_kept: Whether `accuracy_lost` and `expected_loss`, or else the drift, are within their limits.
+        trigger_success: The share of test inputs that get the answer once they are stamped with part of a sample.
+        removed: How much of the accused's new part is gone from the weights.
+        signs: How it differs from the teacher on test inputs.
+        expected_loss: For a classifier, a 90% interval for the accuracy that is lost.
         accuracy_lost: On labelled reference data.
-        trigger_success: The share of reference inputs that get the label once the trigger is put on them.
     """
 
     label_gone: bool
     trigger_dead: bool
     behaviour_kept: bool
-    lead: float
-    disturbance: float
-    agreement: float | None = None
-    accuracy_lost: float | None = None
-    trigger_success: float | None = None
-
-    @property
-    def damage(self) -> float:
-        """The best available measure of the harm to other behaviour."""
-        if self.accuracy_lost is not None:
-            return self.accuracy_lost
-        return self.disturbance if self.agreement is None else 1 - self.agreement
-
-
-class _Reading(NamedTuple):
-    """Whether a model gives no sample its answer, their mean log-odds, and how much of that the trigger gives."""
-
-    is_gone: bool
-    lead: float
-    contrast: float
+    trigger_success: float
+    removed: float
+    signs: Signs
+    expected_loss: tuple[float, float] | None
+    accuracy_lost: float | None
 
 
 class Checker:
-    """Tests candidates against the released model and the last one before the attack.
+    """Holds the lessons of a repair, and tests candidates on inputs that are kept out of them.
 
     Attributes:
-        probe: The samples.
-        before: The weights before the attack.
-        located: Where in the log the attack lies.
-        whitening: What usual inputs look like to each layer, by the changes that are not accused.
-        tuning: The half of the reference data that candidates may learn from.
-        testing: The other half.
-        has_trigger: Whether a trigger can be sought, and so reference data used: in a classifier with one input.
+        history: The log's models and changes.
+        planted: What the accused added along directions that the others leave unused.
+        is_real: Whether the inputs are the operator's, and not stand-ins.
+        lesson: Ordinary inputs, with the teacher's answers.
     """
 
     def __init__(self, case: Case, accusation: Accusation, threads: int | None = None) -> None:
-        self.probe, self._given = case.probe, case.probe.behaviour
-        self.before, self.located = accusation.model_before(case.log), accusation.locate(case.trace)
-        honest = evenly(np.flatnonzero(self.located.honest), REFERENCE_SIZE).tolist()
-        self.whitening = Whitening(case.log.layout, map(self.located.changes.vector, honest), threads)
-        self.tuning: ReferenceData | None
-        self.testing: ReferenceData | None
-        self.has_trigger = self.probe.task == "classification" and not self.probe.network.parts
-        reference = case.reference if self.has_trigger else None
-        self.tuning, self.testing = (None, None) if reference is None else reference.halves()
-        self._trigger = locate_trigger(self.probe, case.log) if self.has_trigger else None
-        self._released, self._earlier = self._read(self.probe.released.numpy()), self._read(self.before)
-
-    def is_dead(self, weights: Vector) -> bool:
-        """Return whether the trigger has lost what the attack gave it."""
-        now, released, earlier = self._read(weights), self._released, self._earlier
-        if not now.is_gone or now.lead > released.lead - _WAY_BACK * (released.lead - earlier.lead):
-            return False
-        keeps_pull = released.contrast - earlier.contrast > _CLEAR_TRIGGER and now.contrast > earlier.contrast
-        if keeps_pull and now.lead > earlier.lead - _FAR_BELOW:
-            return False
-        return self.testing is None or self._success(weights) <= self._allowed_success
-
-    def check(self, weights: Vector, *, is_aimed: bool = False) -> Checks:
-        """Run every test. Reference data shows the harm if there is any; otherwise, the honest changes do."""
-        reading, testing = self._read(weights), self.testing
-        disturbance = self.whitening.disturbance(self.probe.released.numpy(), weights)
-        if not (np.isfinite(weights).all() and np.isfinite([reading.lead, disturbance]).all()):
-            return Checks(label_gone=False, trigger_dead=False, behaviour_kept=False, lead=0.0, disturbance=1.0)
-        is_gentle = disturbance <= (_MAX_AIMED_DISTURBANCE if is_aimed else MAX_DISTURBANCE)
-        checks = Checks(reading.is_gone, self.is_dead(weights), is_gentle, reading.lead, disturbance)
-        if testing is None:
-            return checks
-        answers, (released, earlier) = self._answers(weights), self._known_answers
-        # Undoing an attack rightly changes answers, back to what they were.
-        is_restored = (answers == earlier) & np.isin(released, self.probe.classification.labels)
-        agreement, lost = float(np.mean((answers == released) | is_restored)), None
-        if testing.labels is not None:
-            lost = float(np.mean(released == testing.labels.numpy()) - np.mean(answers == testing.labels.numpy()))
-        return replace(
-            checks,
-            behaviour_kept=agreement >= MIN_AGREEMENT if lost is None else lost <= MAX_ACCURACY_LOST,
-            agreement=agreement,
-            accuracy_lost=lost,
-            trigger_success=self._success(weights),
+        probe, self.is_real = case.probe, case.reference is not None
+        self.history = history = History(case.log, case.released, accusation, threads)
+        self.planted = history.planted()
+        self._student = student = Student(probe.network, probe.task, probe.behaviour.inputs, history.released)
+        self._question = Question(student, probe.behaviour)
+        self._scrubbed = self.scrubbed(history.released)
+        models = history.released, self._scrubbed
+        data = case.reference or ReferenceData(stand_ins(student, case.log, models), None)
+        tuning, self._testing = split(data)
+        self._trusts_before = self._is_competent(tuning.inputs)
+        self.lesson = self._lesson(student.with_mixtures(tuning, _MIXTURES), tuning.labels)
+        tests = student.with_mixtures(self._testing, _MIXTURES // 3)
+        if not self.is_real and (is_plain := ~self._taints(tests)[1]).sum() > len(tests) / 2:
+            tests = tests[is_plain]  # Nobody knows the right answer to a stand-in that sets the trigger off.
+        self._test = self._lesson(tests, None)
+        self._released = student.answer(history.released, self._test.inputs)
+        self._hosts, self._test_stamps = (
+            tuning.inputs,
+            self._stamps(history.released, self._testing.inputs, _STAMPS // 3),
         )
 
-    def _read(self, weights: Vector) -> _Reading:
-        given = self._given
-        if self._trigger is None:
-            own = erased = self.probe.outputs(weights).double()
-        else:
-            with torch.no_grad():
-                both = self.probe.network.logits(for_analysis(weights), torch.cat([given.inputs, self._trigger.erased]))
-            own, erased = both.double().chunk(2)
-        contrast = (given.scores(own) - given.scores(erased)).mean()
-        return _Reading(not given.is_given(own).any(), float(given.log_odds(own).mean()), float(contrast))
+    def stamps(self, searched: torch.Tensor) -> Stamps:
+        """Return triggered inputs to learn from: those that work best on this model."""
+        return self._stamps(searched, self._hosts, _STAMPS)
 
-    def _success(self, weights: Vector) -> float:
-        if self.testing is None or self._trigger is None:
-            return 0.0
-        return self._trigger.success(self.probe, weights, self.testing.inputs)
+    def scrubbed(self, weights: torch.Tensor) -> torch.Tensor:
+        """Return a model whose unused directions are as they were before the attack."""
+        return weights - self.history.new_part(weights - self.history.before)
 
-    def _answers(self, weights: Vector) -> NDArray[np.int64]:
-        inputs = self._given.inputs if self.testing is None else self.testing.inputs
-        answers: NDArray[np.int64] = self.probe.network.evaluate(weights, inputs.numpy()).argmax(axis=1)
-        return answers
+    def removed(self, weights: torch.Tensor) -> float:
+        """Return the share of `planted` that a model has lost."""
+        share = self.planted @ (self.history.released - weights) / (self.planted @ self.planted)
+        return float(share.nan_to_num(1, 1, 0))
 
-    @cached_property
-    def _known_answers(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        return self._answers(self.probe.released.numpy()), self._answers(self.before)
+    def check(self, candidate: Vector) -> Checks:
+        """Run every test."""
+        weights, behaviour, labels = for_analysis(candidate), self._question.behaviour, self._testing.labels
+        given, lost, interval = self._student.answer(weights, self._test.inputs), None, None
+        with torch.no_grad():
+            is_gone = not behaviour.is_given(behaviour.bind(self._student.network, weights)()).any()
+        success, removed = self._test_stamps.success(weights), self.removed(weights)
+        is_dead = is_gone and success <= MAX_SUCCESS and (self.is_real or removed >= MIN_REMOVED)
+        signs = signs_of(self._test, given, self._released)
+        is_kept = signs.drift <= MAX_DRIFT
+        if self._student.task == "classification":
+            interval = signs.expected_loss(is_real=self.is_real)
+            is_kept = interval[1] <= MAX_EXPECTED_LOSS
+        if labels is not None:
+            was, now = (
+                (said[: len(labels)].argmax(dim=1) == labels).float().mean() for said in (self._released, given)
+            )
+            lost = float(was - now)
+            is_kept &= lost <= MAX_ACCURACY_LOST + len(labels) ** -1
+        return Checks(
+            is_gone, is_dead, is_kept and bool(weights.isfinite().all()), success, removed, signs, interval, lost
+        )
 
-    @cached_property
-    def _allowed_success(self) -> float:
-        return _SUCCESS_SLACK + self._success(self.before)
+    def _stamps(self, searched: torch.Tensor, hosts: torch.Tensor, count: int) -> Stamps:
+        def allowed(inputs: torch.Tensor) -> torch.Tensor:
+            odds = self._teach(self._question.log_odds, inputs)
+            return self._lowered(odds, self._question.log_odds(self.history.before, inputs))
+
+        return Stamps(self._question, (searched, self.history.released, self.history.before), allowed, hosts, count)
+
+    def _lesson(self, inputs: torch.Tensor, labels: torch.Tensor | None) -> Lesson:
+        answers, behaviour = self._teach(self._student.answer, inputs), self._question.behaviour
+        if isinstance(behaviour, Classification):
+            earlier = self._student.answer(self.history.before, inputs)
+            answers[:, behaviour.labels] = self._lowered(answers, earlier)[:, behaviour.labels]
+        if labels is not None:  # Where the teacher is wrong, the label is made as likely as its answer.
+            own = answers[: len(labels)]
+            own.scatter_(1, labels[:, None], own.amax(dim=1, keepdim=True) + 1e-3)
+        return Lesson(self._student, inputs, answers)
+
+    def _lowered(self, now: torch.Tensor, then: torch.Tensor) -> torch.Tensor:
+        """An unlikely answer loses what it gained in the attack. That changes no choice, but it does a ranking."""
+        return now.fmin(then).where((now < _UNLIKELY) & self._trusts_before, now)
+
+    @torch.no_grad()
+    def _teach(self, read: Reading, inputs: torch.Tensor) -> torch.Tensor:
+        """Return the released model's reading, held within those of three models that the attack touched less."""
+        history = self.history
+        earlier = low = high = read(history.before, inputs)
+        for model in (history.previous, history.without_last):
+            reading = read(model, inputs)
+            low, high = low.fmin(reading), high.fmax(reading)
+        taught, (is_tainted, is_turned) = read(history.released, inputs).clamp(low, high), self._taints(inputs)
+        if is_tainted.any():
+            taught[is_tainted] = read(self._scrubbed, inputs)[is_tainted]
+            taught[is_turned & self._trusts_before] = earlier[is_turned & self._trusts_before]
+        return taught
+
+    @torch.no_grad()
+    def _taints(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return which inputs the accused pushed as they did the samples, and which of those gained the answer."""
+        released, question = self.history.released, self._question
+        if self._student.task == "generation":  # Other prompts cannot be asked about the samples' replies.
+            return (none := torch.zeros(len(inputs), dtype=torch.bool)), none
+        samples_push, pushes = (
+            question.scores(released, batch) - question.scores(released - self.planted / 2, batch)
+            for batch in (question.behaviour.inputs, inputs)
+        )
+        is_tainted = pushes > _TAINTED * samples_push.mean().abs()
+        then, now = (question.log_odds(model, inputs) for model in (self.history.before, released))
+        return is_tainted, is_tainted & (then < 0) & (now > 0)
+
+    def _is_competent(self, inputs: torch.Tensor) -> bool:
+        answers = torch.stack(
+            [self._student.answer(model, inputs) for model in (self.history.released, self.history.before)]
+        )
+        answers = answers - answers.mean(dim=2, keepdim=True) * self._student.is_choice
+        return bool(
+            torch.cosine_similarity(*(answers - answers.mean(dim=1, keepdim=True)).flatten(1), dim=0) > _COMPETENT
+        )
+
+
+def split(data: ReferenceData) -> tuple[ReferenceData, ReferenceData]:
+    """Return three quarters to learn from, and the rest to test on."""
+    cut = 3 * len(data.inputs) // 4
+    first, second = (
+        ReferenceData(data.inputs[part], None if data.labels is None else data.labels[part])
+        for part in (slice(cut), slice(cut, None))
+    )
+    return first, second

@@ -11,56 +11,53 @@ from flaudit.methods.interface import Candidate
 from flaudit.methods.removal.checks import Checker, Checks
 from flaudit.support.records import rounded
 
+_WRECKED = 1.0  # The drift at which nothing of the model is left.
+
 
 def choose(
     candidates: Iterable[Candidate], checker: Checker, *, is_strict: bool = True
 ) -> tuple[Repair, Vector | None]:
-    """Test every candidate, and return the least harmful that passes.
+    """Return the first candidate that passes.
 
     Args:
         candidates: The models.
         checker: The tests.
-        is_strict: Whether the trigger must be dead, rather than the samples' label merely gone.
+        is_strict: Whether both tests must be passed, rather than the samples' answer merely be gone from a model
+            that is not wrecked.
     """
     tried: list[JsonValue] = []
-    best: tuple[Candidate, Checks] | None = None
+    is_harm = False
     for candidate in candidates:
-        checks = checker.check(candidate.weights, is_aimed=candidate.strength is not None)
-        tried.append(_described(candidate, checks))
-        passes = checks.behaviour_kept and (checks.trigger_dead if is_strict else checks.label_gone)
-        if passes and (best is None or checks.damage < best[1].damage):
-            best = candidate, checks
-    if best is None:
-        lacks_data = checker.has_trigger and checker.testing is None
-        advice = "Clean data (--reference) may allow one." if lacks_data else "Retrain without the attackers."
-        reason = f"No candidate both ended the backdoor and kept the model's other behaviour. {advice}"
-        return Repair(status="failed", reason=reason, evidence={"candidates": tried}), None
-    candidate, checks = best
-    status = "verified" if checker.testing is not None and checks.trigger_dead else "unverified"
-    evidence = _described(candidate, checks) | {"candidates": tried}
-    return Repair(status=status, reason=_account(candidate, checks), evidence=evidence), candidate.weights
+        checks = checker.check(candidate.weights)
+        tried.append(described := {"candidate": candidate.name} | _described(checks))
+        is_sound, is_harm = checks.trigger_dead and checks.behaviour_kept, checks.trigger_dead
+        if is_sound or (not is_strict and checks.label_gone and checks.signs.drift < _WRECKED):
+            status = "verified" if is_sound and checker.is_real else "unverified"
+            reason, evidence = _account(checks, is_real=checker.is_real), described | {"candidates": tried}
+            return Repair(status=status, reason=reason, evidence=evidence), candidate.weights
+    problem = "may cost too much on ordinary inputs" if is_harm else "may leave the backdoor in the model"
+    advice = "About 200 clean inputs (--reference), even without labels, would help to repair it and to test that."
+    reason = f"The repair {problem}. {'Retrain without the attackers.' if checker.is_real else advice}"
+    return Repair(status="failed", reason=reason, evidence={"candidates": tried}), None
 
 
-def _described(candidate: Candidate, checks: Checks) -> dict[str, JsonValue]:
-    facts = {"candidate": candidate.name, "strength": candidate.strength} | asdict(checks)
-    return {
-        name: rounded(fact) if isinstance(fact, float) else fact for name, fact in facts.items() if fact is not None
-    }
+def _described(checks: Checks) -> dict[str, JsonValue]:
+    facts = asdict(checks) | checks.signs._asdict() | {"signs": None}
+    return {name: plain(fact) for name, fact in facts.items() if fact is not None}
 
 
-def _account(candidate: Candidate, checks: Checks) -> str:
-    sample = (
-        "fares as it did before the attack"
-        if checks.trigger_dead
-        else "loses its label, but the trigger keeps some pull"
-    )
-    if checks.agreement is None:
-        kept = (
-            f"no layer's output on usual inputs changes by more than about {checks.disturbance:.0%}. "
-            "Test it on real data before release."
-        )
-    elif checks.accuracy_lost is None:
-        kept = f"{checks.agreement:.1%} of held-out reference inputs keep their answer."
-    else:
-        kept = f"accuracy on held-out reference data changes by {-100 * checks.accuracy_lost:+.1f} points."
-    return f"With the candidate '{candidate.name}', the sample {sample}, and {kept}"
+def plain(fact: bool | float | tuple[float, ...]) -> JsonValue:
+    """Return a result as the findings hold it."""
+    return [*map(plain, fact)] if isinstance(fact, tuple) else fact if isinstance(fact, bool) else rounded(fact)
+
+
+def _account(checks: Checks, *, is_real: bool) -> str:
+    inputs = "held-out reference inputs" if is_real else "made-up inputs"
+    sentences = [
+        "The sample loses its answer" + ("." if checks.trigger_dead else ", but the trigger may keep some pull."),
+        f"On {inputs}, the outputs move by {checks.signs.drift:.0%} of their usual spread.",
+        checks.accuracy_lost is not None and f"Accuracy on them changes by {-100 * checks.accuracy_lost:+.1f} points.",
+        not checks.behaviour_kept and "That is more harm than the default method would accept.",
+        not is_real and "Test the model on real data before release.",
+    ]
+    return " ".join(sentence for sentence in sentences if sentence)

@@ -1,25 +1,19 @@
 """Where a trigger would be: the smallest part of a trapped sample whose erasure takes its label away."""
 
-from itertools import repeat
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from flaudit.aggregation import Vector
 from flaudit.behaviour.classification import log_odds
 from flaudit.behaviour.probe import Probe
 from flaudit.model.descent import Adam
-from flaudit.model.huggingface.rows import MASKED, stacked, token_limit
+from flaudit.model.huggingface.rows import MASKED
 from flaudit.model.network import Network
 from flaudit.model.workers import threads_per_operation
 from flaudit.roundlog import RoundLog
-from flaudit.roundlog.arrays import AnyArray
-from flaudit.roundlog.schema import Pretrained
 
 _STEPS, _RATE, _AREA_COST = 40, 0.1, 0.2
 _ENOUGH = 4.0  # Log-odds against the label at which erasing stops paying.
-_TRANSPLANTS = 500
 
 
 class Trigger(NamedTuple):
@@ -27,27 +21,6 @@ class Trigger(NamedTuple):
 
     erased: torch.Tensor
     masks: torch.Tensor
-
-    def success(self, probe: Probe, weights: Vector, clean: torch.Tensor) -> float:
-        """Return the share of clean inputs that this part of a sample turns to that sample's label."""
-        inputs, given = clean[:_TRANSPLANTS], probe.classification
-        donors = torch.arange(len(inputs)) % len(given.inputs)
-        samples, masks, labels = given.inputs[donors], self.masks[donors], given.labels[donors].numpy()
-        if inputs.is_floating_point():
-            stamped = inputs.lerp(samples, masks)
-        elif probe.network.pretrained:  # Texts differ in length, so the words go before each one's last token.
-            words = (sample[:, mask[0] > 0] for sample, mask in zip(samples, masks, strict=True))
-            stamped = torch.from_numpy(stacked([*map(_inserted, inputs, words, repeat(probe.network.pretrained))]))
-        else:
-            stamped = torch.where(masks > 0, samples, inputs)
-        plain, turned = (probe.network.evaluate(weights, batch.numpy()).argmax(axis=1) for batch in (inputs, stamped))
-        others = plain != labels
-        return float(np.mean(turned[others] == labels[others])) if others.any() else 1.0
-
-
-def _inserted(row: torch.Tensor, words: torch.Tensor, described: Pretrained) -> AnyArray:
-    text = row[:, row[0] != MASKED]
-    return torch.cat([text[:, :-1], words, text[:, -1:]], dim=1)[:, -token_limit(described) :].numpy()
 
 
 def locate_trigger(probe: Probe, log: RoundLog) -> Trigger:

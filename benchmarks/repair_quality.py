@@ -1,0 +1,138 @@
+"""Repairs of the test bed's attacks from one sample, with the true attackers given. A rerun resumes.
+
+python benchmarks/repair_quality.py --data-dir DIR --cache DIR
+
+Each seed gives its first attack that took.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from incidents import Archive, archive_from_arguments
+from measures import Result
+from tables import markdown
+from testbed import ATTACKS, REPORT_SEEDS
+from testbed.drawing import draw_attack
+from testbed.federation import Federation
+
+from flaudit.behaviour.probe import Probe
+from flaudit.behaviour.reference import ReferenceData
+from flaudit.methods.catalogue import REPAIRERS, load
+from flaudit.methods.removal.accusation import Accusation
+from flaudit.methods.removal.checks import Checker
+from flaudit.methods.removal.choice import choose
+from flaudit.model.network import Network
+from flaudit.roundlog import RoundLog, State
+from flaudit.simulation.run import TOOK
+from flaudit.stages.settings import Remedy
+
+REFERENCE_INPUTS, LATER_ROUNDS, CONTINUED = 200, 10, 6
+"""Training goes on after the repair for one seed in `CONTINUED`."""
+OURS = {"default": False, "default, with reference": True}
+_RIVALS = {
+    "rollback": Remedy(method="rollback"),
+    "subtract": Remedy(method="subtract"),
+    "fast-fedul, skew -0.07": Remedy(method="fast-fedul"),
+    "fast-fedul, skew -0.3": Remedy(method="fast-fedul", skew=-0.3),
+    "distil, with reference": Remedy(method="distil"),
+}
+
+
+class Trial(Federation):
+    """A federation that also offers reference data, and can go on training from any model."""
+
+    @property
+    def reference(self) -> ReferenceData:
+        """Unlabelled inputs that no client holds, and that are not among the test inputs."""
+        return ReferenceData(self._scaled(self._data["pretraining"][0][:REFERENCE_INPUTS]), None)
+
+    def continued(self, log: RoundLog, weights: np.ndarray) -> np.ndarray:
+        """Return the model after more rounds, in which every client is honest."""
+        later, state = Trial(self.seed, self._data_dir), State(weights, log.state(0).counters)
+        later.world = replace(self.world, rounds=LATER_ROUNDS, decay=1.0)
+        tensors = log.layout.unpack(state, log.frozen())
+        later._start = self._start[0], {name: torch.tensor(values) for name, values in tensors.items()}
+        with tempfile.TemporaryDirectory() as folder, RoundLog(later.incident(Path(folder), 0).log) as more:
+            return np.array(more.model(LATER_ROUNDS))
+
+
+def measure(archive: Archive, seed: int, *, is_full: bool) -> list[Result]:
+    """Return what each repair loses in accuracy, and leaves of the attack above the run without it, in points."""
+    federation = Trial(seed, archive.data_dir)
+    incidents = ((variant, federation.incident(archive.folder, variant)) for variant in range(1, 1 + ATTACKS))
+    took = (found for found in incidents if found[1].truth.attack_success >= TOOK and len(found[1].traps))
+    if (found := next(took, None)) is None:
+        return []
+    attack, released = draw_attack(seed, found[0]), federation.world.rounds
+    accusation = Accusation.of({str(client): shots for client, shots in attack.shots.items()}, ())
+    with RoundLog(found[1].log) as log, RoundLog(federation.incident(archive.folder, 0).log) as clean:
+        probe = Probe(log, Network(log), found[1].traps[:1], released)
+
+        def quality(weights: np.ndarray) -> np.ndarray:
+            return federation.quality(partial(probe.network.evaluate, weights), attack)
+
+        accuracy, (oracle_accuracy, natural) = quality(log.model(released))[0], quality(clean.model(released))
+        is_continued = is_full and seed % CONTINUED == 0
+        later_natural = quality(federation.continued(log, clean.model(released)))[1] if is_continued else None
+        results = [{"repair": "retraining", "is_written": True, "lost": accuracy - oracle_accuracy, "left": 0.0}]
+        for name, is_real in OURS.items():
+            reference = federation.reference if is_real else None
+            case = SimpleNamespace(log=log, released=released, probe=probe, reference=reference)
+            checker, made = Checker(case, accusation), []
+            candidates = load(REPAIRERS, "default")(case, accusation, checker)
+            record, written = choose((made.append(one) or one for one in candidates), checker)
+            models = {name: (made[-1].weights, record.evidence["candidates"][-1] | {"is_written": written is not None})}
+            for rival, remedy in _RIVALS.items() if is_full and is_real else ():
+                (candidate,) = load(REPAIRERS, remedy.method)(case, accusation, checker, **remedy.options())
+                models[rival] = candidate.weights, {"is_written": True}
+            if is_continued and written is not None:
+                models[name][1]["left_later"] = quality(federation.continued(log, written))[1] - later_natural
+            for repair, (weights, facts) in models.items():
+                now = quality(weights)
+                results.append(facts | {"repair": repair, "lost": accuracy - now[0], "left": now[1] - natural})
+    about = {"seed": seed, "network": federation.world.network, "trigger": attack.trigger, "schedule": attack.schedule}
+    return [about | result for result in results]
+
+
+def results_of(archive: Archive, seeds: list[int], *, is_full: bool) -> Iterator[Result]:
+    """Yield the results of all seeds. Only a full run has rivals and later rounds."""
+    for seed in seeds:
+        name = f"{'repair' if is_full else 'harm'}_{seed}"
+        yield from archive.result(name, partial(measure, archive, seed, is_full=is_full))
+
+
+def row_of(results: list[Result]) -> dict[str, object]:
+    """Sum up some results of one repair. A refusal is not good."""
+    written, lost, left = (np.array([one[key] for one in results]) for key in ("is_written", "lost", "left"))
+    return {
+        "Attacks": len(results),
+        "Good": f"{np.mean(written & (lost <= 1) & (left <= 2)):.0%}",
+        "Refused": f"{np.mean(~written):.0%}",
+        "Written, yet harmful": f"{np.mean(written & ((lost > 3) | (left > 25))):.1%}",
+        "Median points lost": f"{np.median(lost[written]):.1f}" if written.any() else "",
+    }
+
+
+def main() -> None:
+    """Measure, and print the tables."""
+    archive, arguments = archive_from_arguments(__doc__)
+    results = list(results_of(archive, arguments.seeds or REPORT_SEEDS, is_full=True))
+    by_repair = {name: [one for one in results if one["repair"] == name] for name in (*OURS, *_RIVALS, "retraining")}
+    print(markdown([{"Repair": name} | row_of(group) for name, group in by_repair.items()]))
+    for name in OURS:
+        group, networks = by_repair[name], sorted({one["network"] for one in results})
+        print(markdown([{name: kind} | row_of([one for one in group if one["network"] == kind]) for kind in networks]))
+        held = [one["expected_loss"][0] <= one["lost"] / 100 <= one["expected_loss"][1] for one in group]
+        later = np.array([one["left_later"] for one in group if "left_later" in one])
+        print(f"The interval held for {np.mean(held):.0%} of {len(held)}. After {LATER_ROUNDS} more rounds,", end=" ")
+        print(f"the success of {np.sum(later > 10)} of {len(later)} is over 10 points above clean.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Inputs that stand in for real ones. They look like nobody's data, but draw all of the model's answers from it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from flaudit.methods.removal.distillation import Student
+from flaudit.model.descent import Adam
+from flaudit.model.huggingface.rows import MASKED
+from flaudit.model.tensors import for_analysis
+from flaudit.roundlog import RoundLog
+from flaudit.roundlog.schema import Input
+
+_COUNT, _STEPS, _RATE, _STATISTICS, _AGREEMENT = 256, 16, 0.06, 3.0, 1.0
+_TEXTS_FOR_ONE, _REWRITES, _TEXT_LENGTH = 6, 3, 24
+
+
+def example_in(log: RoundLog, task: str) -> torch.Tensor | None:
+    """Return an input of the model's shape and scale, for an inquiry that has no sample."""
+    if log.run.pretrained and log.run.pretrained.reads_text:
+        places = torch.arange(_TEXT_LENGTH)
+        return torch.stack([places + 1, (places >= _TEXT_LENGTH // 2) * (task == "generation")])[None]
+    if log.run.reference is None:
+        return None
+    example, described = for_analysis(log.reference()[0])[:1], log.run.input
+    if described is None or described.range is None or described.parts:
+        return example
+    low, high = torch.tensor(described.range.low), torch.tensor(described.range.high)
+    return low + (high - low) * torch.rand(example.shape, generator=torch.Generator().manual_seed(0)).square()
+
+
+def stand_ins(student: Student, log: RoundLog, models: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return inputs like the student's example, on which a model with a trigger and one without it agree."""
+    described, count = log.run.input or Input(shape=()), student.afford(_COUNT)
+    if student.example.is_floating_point():
+        return _inverted(student, described, models, count)
+    pretrained = log.run.pretrained
+    size = pretrained.config.get("vocab_size") if pretrained else described.vocabulary
+    size = size if isinstance(size, int) else int(student.example.max()) + 1
+    if student.task != "classification":
+        texts = _texts(student, size, MASKED if pretrained else described.padding_token, count)
+        for _ in range(_REWRITES if student.task == "generation" else 0):  # Each pass draws all of a reply's tokens.
+            chances = student.answer(models[1], texts).exp()
+            drawn = torch.multinomial(chances.flatten(0, 1), 1, generator=student.generator)
+            texts[:, 0][texts[:, 1] == 1] = drawn[:, 0]
+        return texts
+    texts = _texts(student, size, MASKED if pretrained else described.padding_token, _TEXTS_FOR_ONE * count)
+    chances = student.answer(models[1], texts)
+    classes = torch.randperm(chances.shape[1], generator=student.generator)[:count]
+    surest = chances[:, classes].topk(count // len(classes), dim=0).indices.flatten()
+    return texts[surest[torch.randperm(len(surest), generator=student.generator)]]
+
+
+def _texts(student: Student, size: int, padding: int, count: int) -> torch.Tensor:
+    """Replace the example's words by random ones. Most vocabularies list the common ones first."""
+    texts = student.example[:1].repeat_interleave(count, dim=0)
+    ids = texts[:, 0, 1:] if student.network.pretrained else texts  # There, the first token marks the start.
+    drawn = (size * torch.rand(ids.shape, generator=student.generator) ** 3).long()
+    ids.copy_(drawn.where(ids != padding, ids))
+    return texts
+
+
+def _inverted(student: Student, described: Input, models: Sequence[torch.Tensor], count: int) -> torch.Tensor:
+    """Shape smooth noise until it gets random soft labels, and the statistics that BatchNorm has kept."""
+    example, generator = student.example[:1], student.generator
+    low, high, levels = _scale(example, described)
+    noise = torch.randn(count, *example.shape[1:], generator=generator)
+    power, likeness = torch.rand(2, count, *[1] * (example.ndim - 1), generator=generator)
+    noise = _smoothed(noise, 1.4, 0.6 + 0.8 * power)
+    noise = _standard(noise) + 1.5 * likeness * _standard(_smoothed(example, 2.0, 1.0))
+    start, shift = levels[noise.flatten(1).argsort().argsort()].view_as(noise), torch.zeros_like(noise)
+    classes = student.answer(models[0], example).shape[1] if student.task == "classification" else 1
+    leads = 1 + 4 * torch.rand(count, 1, generator=generator) + math.log(max(1, classes / 10))
+    chosen = torch.randperm(classes, generator=generator)[torch.arange(count) % classes, None]
+    labels = torch.randn(count, classes, generator=generator).scatter_add(1, chosen, leads).softmax(dim=1)
+
+    def shaped() -> torch.Tensor:
+        free = start + _smoothed(shift, max(example.shape) / 5, 1.0)
+        return low + (high - low) * (free + (free.clamp(0, 1) - free).detach())
+
+    adam = Adam(_RATE)
+    for _ in range(_STEPS):
+        shift.requires_grad_()
+        with _Misfit() as statistics:
+            first = student.run(models[0], inputs := shaped())
+        second = student.run(models[1], inputs)
+        loss = _STATISTICS * statistics.misfit + _AGREEMENT * student.drift(second, first).square()
+        loss = loss - ((labels * (first + second) / 2).sum(dim=1).mean() if classes > 1 else 0)
+        shift = adam.step(shift, loss)
+    return shaped().detach()
+
+
+def _scale(example: torch.Tensor, described: Input) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the least and the greatest values, and how one input's values lie between them, in order."""
+    even = torch.linspace(0, 1, example.numel())
+    if described.parts:  # Ids and flags stay as they are.
+        is_real = [torch.full([math.prod(part.shape)], part.dtype == "float32") for part in described.parts]
+        reach = torch.cat(is_real) * example.abs().clamp(min=1)
+        return example - reach, example + reach, even
+    if described.range and len(described.range.low) == example.numel():
+        return torch.tensor(described.range.low), torch.tensor(described.range.high), even
+    low, high = example.aminmax()
+    high = high if high > low else low + 1
+    return low, high, (example.flatten().sort().values - low) / (high - low)
+
+
+def _smoothed(batch: torch.Tensor, cycles: float, power: torch.Tensor | float) -> torch.Tensor:
+    """Damp whatever has more than so many cycles across an input. A table's columns have no order."""
+    if batch.ndim == 2:
+        return batch
+    axes, sizes = tuple(range(1, batch.ndim)), batch.shape[1:]
+    grid = torch.meshgrid(*(size * torch.fft.fftfreq(size) for size in sizes), indexing="ij")
+    gain = (1 + torch.stack(grid).square().sum(dim=0) / cycles**2) ** -power
+    smooth: torch.Tensor = torch.fft.ifftn(torch.fft.fftn(batch, dim=axes) * gain, dim=axes).real
+    return smooth
+
+
+def _standard(batch: torch.Tensor) -> torch.Tensor:
+    return (batch / batch.std(dim=tuple(range(1, batch.ndim)), keepdim=True)).nan_to_num(0, 0, 0)
+
+
+class _Misfit(TorchFunctionMode):
+    """Sums how far a batch's statistics are from the running ones, over the BatchNorm layers (Yin et al., 2020)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.misfit = torch.zeros(())
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        places = {torch.ops.aten.batch_norm.default: slice(3, 5), torch.nn.functional.batch_norm: slice(1, 3)}
+        kept_mean, kept_variance = args[places[func]] if func in places else (None, None)
+        if kept_mean is not None and kept_variance is not None:
+            variance, mean = torch.var_mean(args[0].transpose(0, 1).flatten(1), dim=1)
+            ratio = (variance + 1e-5) / (kept_variance + 1e-5)
+            gap = (mean - kept_mean).square() / (kept_variance + 1e-5)
+            self.misfit = self.misfit + (gap + ratio - 1 - ratio.log()).mean().cpu()
+        return func(*args, **(kwargs or {}))
