@@ -7,10 +7,12 @@ With --large, it times the parts of an estimate instead, on two random layers of
 """
 
 import argparse
+import os
 import shlex
 import time
 from pathlib import Path
 
+from huggingface_hub.constants import HF_HUB_CACHE
 from tables import markdown
 from timing.processes import FLAUDIT, PYTHON, cost_of
 
@@ -85,6 +87,7 @@ def main() -> None:
     if not (log := given.folder / Path(given.base).name).exists():
         record(log, given.base)
     (given.folder / "prompt.txt").write_text(PROMPT)
+    os.environ["HF_HUB_CACHE"] = HF_HUB_CACHE  # Each run gets an empty XDG_CACHE_HOME, which would hide the base.
     commands = {
         "Load the base and answer": f"{PYTHON} -c {shlex.join([ANSWERING, given.base, PROMPT, str(REPLY_TOKENS)])}",
         "`attribute`": f"{FLAUDIT} attribute {shlex.quote(log.name)} --sample prompt.txt",
