@@ -55,6 +55,8 @@ def _is_trained_with_softmax(log: RoundLog, released: int, count: int, *, has_na
 def _layers(log: RoundLog, change: AnyArray, count: int) -> Iterator[tuple[tuple[str, int], AnyArray]]:
     """Yield the change of each matrix that could be the last layer, with a row for each output."""
     for tensor in log.layout.tensors:
+        if ".lora_" in tensor.name:  # An adapter's rank may equal the number of outputs.
+            continue
         if tensor.role == "parameter" and tensor.name in log.layout.spans and len(tensor.shape) > 1:
             for axis in (axis for axis in (-1, 0) if tensor.shape[axis] == count):  # Keras keeps the outputs last.
                 values = change[log.layout.spans[tensor.name]].reshape(tensor.shape)

@@ -196,6 +196,13 @@ def test_attacker_who_joins_when_little_is_left_to_teach_is_found_by_resemblance
     assert accused(measurements(late_resemblance=0.1)) == {ATTACKER}
 
 
+def test_faint_echo_of_an_enormous_attack_accuses_nobody():
+    measured = measurements(late_resemblance=60)
+    is_shot = measured.resemblance * measured.lengths > 99
+    measured.influence[is_shot], measured.resemblance[is_shot] = 300, 1500
+    assert accused(measured) == {ATTACKER}
+
+
 def test_reference_errors_are_scored_and_leave_a_real_attack_standing(incident, tmp_path):
     test = load_dataset("digits").test
     np.savez(tmp_path / "clean.npz", x=test.inputs, y=test.labels)

@@ -9,7 +9,7 @@ SUMMARY = (
 MEANINGS = {
     "standing": "How far the client's strongest updates stand out from all others, in standard deviations, plus 1.",
     "usual": "How far even its weaker updates lean toward this answer. Data that always does so is less suspect.",
-    "surprise": "How much longer its strongest update is than its usual ones. New or mislabelled data does that.",
+    "surprise": "How much longer its strongest update is than its own and others' usual ones. Poison does that.",
     "climb": "How far the answer's log-odds rose at their largest step in the run, plus 1.",
     "depth": "How many layers gave evidence, up to 10. Chance seldom moves many layers the same way.",
     "chances": "How many updates the log holds. Each is a chance for an innocent client to stand out.",

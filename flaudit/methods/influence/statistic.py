@@ -20,6 +20,7 @@ _USUAL = 0.25  # The quantile that stands for honest work, even if most of a gro
 _LEAST_SPREAD = 0.02  # In log-odds, and in log-lengths. A log of equal or idle updates must make none look extreme.
 _MIN_PEERS = 3
 _DEEP = 10  # Layers. Calibration has no deeper model.
+_MOST_RESEMBLANCE = 100.0  # Beside an enormous attack, a faint echo of it must not count as a likeness.
 _REMOTE = -6.0  # Log-odds. Among thousands of classes, all learning starts from far below this.
 _SPLITS = 64  # Trying every one would take quadratic time.
 
@@ -75,10 +76,11 @@ class Measurements:
 
     @cached_property
     def surprises(self) -> Numbers:
-        """How much longer each change is than its sender's usual one, against how much such lengths vary."""
+        """How much longer each change is, in standard deviations, than both its round's and its sender's usual one."""
         lengths, senders = np.log(self.lengths / quantile_by(self.lengths, self.peers, 0.5)[self.peers]), self.senders
         usual, middle = (quantile_by(lengths, senders, share)[senders] for share in (_USUAL, 0.5))
-        surprises: Numbers = (lengths - usual) / (np.quantile(abs(lengths - middle), 1 - _USUAL) + _LEAST_SPREAD)
+        own = (lengths - usual) / (np.quantile(abs(lengths - middle), 1 - _USUAL) + _LEAST_SPREAD)
+        surprises: Numbers = np.minimum(own, standardised(lengths))
         return surprises
 
     @cached_property
@@ -89,7 +91,8 @@ class Measurements:
     @cached_property
     def resemblances(self) -> Numbers:
         """For each sender, how like the leading suspect's its changes are, from 1 up."""
-        return 1 + strongest_sums(self.resemblance, self.senders)
+        sums = strongest_sums(self.resemblance, self.senders)
+        return 1 + sums / max(1.0, float(sums.max()) / _MOST_RESEMBLANCE)
 
     @cached_property
     def factors(self) -> dict[str, Numbers]:
