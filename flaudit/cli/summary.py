@@ -21,6 +21,7 @@ from flaudit.report.outcome import (
     lead_of,
     named_by_analyst,
     outcome_of,
+    plain_score,
 )
 from flaudit.support.wording import listed, spans
 
@@ -28,7 +29,7 @@ _WIDTH = 100
 _VERDICTS = {
     "backdoor": "BACKDOOR",
     "damage": "UNTARGETED DAMAGE",
-    "analyst": "an analyst's decision, not a finding of flaudit",
+    "analyst": "THE ANALYST'S",
     "no-evidence": "No evidence of a backdoor",
     "inconclusive": "INCONCLUSIVE",
 }
@@ -101,9 +102,9 @@ def _clients(findings: Findings, naming: Naming) -> list[tuple[object, ...]]:
         note += " (by attendance alone)" if suspect.evidence.get("basis") == "co-occurrence" else ""
         rows.append((naming.client(suspect.client), *_numbers(suspect), spans(suspect.rounds) + note))
     rows += _rest(accused, 4)
-    if others := [_numbers(judged) for judged in findings.each(ClientFinding) if not judged.flagged]:
-        highest = max(others, key=lambda numbers: float(numbers[0]))
-        rows.append((f"({len(others)} others)", *highest, "the highest; not accused"))
+    if others := [judged for judged in findings.each(ClientFinding) if not judged.flagged]:
+        highest = max(others, key=lambda judged: judged.score)
+        rows.append((f"({len(others)} others)", *_numbers(highest), "the highest; not accused"))
     return rows
 
 
@@ -125,7 +126,7 @@ def _p_value(p_value: float | None) -> str:
 
 
 def _numbers(judged: ClientFinding) -> tuple[str, str]:
-    return f"{judged.score:.1f}", _p_value(judged.p_value)
+    return plain_score(judged.score), _p_value(judged.p_value)
 
 
 def _conclusions(findings: Findings, naming: Naming) -> Iterator[str]:

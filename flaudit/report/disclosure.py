@@ -15,7 +15,7 @@ from flaudit.methods.influence.meanings import SUMMARY
 from flaudit.report.blocks import Banner, Block, Cell, Code, Heading, Items, Paragraph, Table
 from flaudit.report.figures.loading import load_matplotlib
 from flaudit.report.markup import lay_out
-from flaudit.report.outcome import MAX_ROWS, how_often, named_by_analyst, outcome_of
+from flaudit.report.outcome import MAX_ROWS, how_often, named_by_analyst, outcome_of, plain_score
 from flaudit.report.settings import Disclosing
 from flaudit.report.writing import named_files
 from flaudit.report.yardstick import STANDING, innocent_scores, threshold_of
@@ -32,7 +32,7 @@ _CAN_CHECK = [
     "That the log holds what you sent. Each file in updates/ should equal the model that you sent in that round minus "
     "the model that you had received, up to rounding. A server that weighted a tensor apart from the rest stores it "
     "scaled, and one that ignored it stores zeros.",
-    "Each push, if you are given the sample: run it on the model that you received, with and without your update.",
+    "Each update's push, if you are given the sample: run it on the model that you received, with and without it.",
 ]
 _NEEDS_AN_EXPERT = [
     "That these updates are in the log with this digest, and that none of yours is left out. The log's digest covers "
@@ -135,7 +135,7 @@ def _standing(record: Disclosure, findings: Findings) -> Iterator[Block]:
     if record.p_value is not None:
         rarity = f"An innocent client scored as high in {how_often(record.p_value)} simulated investigations."
         rarity += " That is not the probability that you are innocent."
-    yield Paragraph(f"Your score is {record.score:.1f}. {rarity}")
+    yield Paragraph(f"Your score is {plain_score(record.score)}. {rarity}")
     note = f"Each grey dot is the mean score of {bundle.GROUP} or more clients who are not accused."
     note = note if record.others else "Too few other clients took part for their scores to be shown anonymously."
     chart = standing({"You": record.score}, record.others, errors, threshold_of(findings), note)
@@ -153,8 +153,8 @@ def _updates(record: Disclosure) -> Iterator[Block]:
             [
                 Cell(str(entry.round), style="gap" if entry.round in record.rounds else ""),
                 entry.status,
-                f"{one.score:.1f}" if one else "",
-                f"{one.push:.2f}" if one and one.push is not None else "",
+                plain_score(one.score) if one else "",
+                f"{one.push:.2f}" if one and one.push is not None else "not run",
                 Cell(entry.update.sha256, style="digest") if entry.update else "not stored",
             ]
         )

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from pydantic import JsonValue
 
 from flaudit.findings.answers import quoted, said
-from flaudit.findings.schema import Erasure, Repair
+from flaudit.findings.schema import Repair
 from flaudit.methods.influence.meanings import MEANINGS, SUMMARY
 from flaudit.report.blocks import Block, Cell, Heading, Items, Paragraph, Table
 from flaudit.report.content import Incident
 from flaudit.report.opening import PAGE_ROWS, alerts_table
-from flaudit.report.outcome import MAX_NAMES, MAX_ROWS, Outcome, expected_loss, how_often
+from flaudit.report.outcome import MAX_NAMES, MAX_ROWS, Outcome, expected_loss, how_often, plain_score
 from flaudit.report.yardstick import STANDING
 from flaudit.support.wording import counted, listed, spans
 
@@ -32,13 +32,16 @@ _WOULD_CHANGE: dict[Outcome, list[str]] = {
     "no-evidence": _FOR_AN_ATTACK,
 }
 _CHECKS = {
-    "label_gone": ("Answer gone", "the sample no longer gets the answer under inquiry"),
-    "trigger_dead": ("Trigger dead", "the sample fares about as it did before the attack"),
-    "behaviour_kept": ("Rest kept", "the harm to other answers is within the limit"),
-    "expected_loss": ("Expected loss", "a 90% interval for what is lost on ordinary inputs"),
-    "disturbance": ("Layers disturbed", "the largest change of a layer's output on usual inputs"),
-    "agreement": ("Answers kept", "the share of test inputs that keep their answer"),
-    "trigger_success": ("Trigger success", "the share of clean inputs that the trigger still turns"),
+    "label_gone": ("Answer gone", "Whether the sample no longer gets the answer under inquiry."),
+    "trigger_dead": ("Trigger dead", "Whether the trigger has also lost its effect on other inputs."),
+    "behaviour_kept": ("Rest kept", "Whether the harm to ordinary answers is within the limit."),
+    "trigger_success": ("Trigger success", "The share of test inputs that a part of the sample still turns."),
+    "removed": ("Removed", "How much of what these updates put into the weights is gone. It can exceed 100%."),
+    "drift": ("Drift", "How far the outputs on test inputs move, as a share of their usual spread."),
+    "disagreement": ("Answers changed", "The share of test inputs whose answer changes."),
+    "agreement": ("Answers kept", "The share of test inputs that keep their answer."),
+    "accuracy_lost": ("Accuracy lost", "On your labelled reference data. Below 0 is a gain."),
+    "expected_loss": ("Expected loss", "A 90% interval for the accuracy that is lost on ordinary inputs."),
 }
 _LIMITS = [
     "The log is the server's own account. Its digests show nothing against its keeper unless they were lodged "
@@ -66,9 +69,9 @@ def evidence_part(incident: Incident, figures: Sequence[Block]) -> Iterator[Bloc
     yield from _likeness(incident)
     if incident.repair:
         yield from _repair(incident.repair, incident)
-    if incident.erasure and "candidates" in incident.erasure.evidence:
-        yield Heading("The removal and its own checks", 3)
-        yield from _candidates(incident.erasure)
+    if incident.erasure:
+        yield Heading("What was measured after the removal", 3)
+        yield from _checks(incident.erasure.evidence)
     if incident.metrics:
         yield Heading("Measurements on the operator's data", 3)
         rows = [[name.replace("_", " "), f"{value:.3f}"] for name, value in incident.metrics.items()]
@@ -90,21 +93,25 @@ def _numbers(incident: Incident) -> Iterator[Block]:
     numbers, rows = incident.evidence, []
     scored = [suspect.score for suspect in incident.suspects if suspect.basis != "analyst"]
     if (top := max(scored, default=incident.highest_other_score)) is not None:
-        rows.append(["Highest score", f"{top:.1f}", "The strongest case against any client. It has no unit."])
+        rows.append(["Highest score", plain_score(top), "The strongest case against any client. It has no unit."])
     if scored and incident.highest_other_score is not None:
-        rows.append(["Other clients", f"{incident.highest_other_score:.1f}", "The highest score of anyone not named."])
+        rows.append(
+            ["Other clients", plain_score(incident.highest_other_score), "The highest score of anyone not named."]
+        )
     if {"threshold", "alpha"} <= set(numbers):
         meaning = f"In simulated federations, at most {100 * numbers['alpha']:g}% of investigations name an innocent"
-        rows.append(["Threshold", f"{numbers['threshold']:.1f}", f"The bar for a finding. {meaning} client at it."])
+        rows.append(["Threshold", plain_score(numbers["threshold"]), f"The bar for a finding. {meaning} client at it."])
     if "p_value" in numbers:
         meaning = f"An innocent client scored as high in {how_often(numbers['p_value'])} of those investigations."
         rows.append(["p-value", f"{numbers['p_value']:.2g}", f"{meaning} It is not the probability of innocence."])
     if incident.likeness:  # Under another calibration, a name may have meant something else.
         named = ((name, text) for name, text in MEANINGS.items() if name in numbers)
-        rows += [[name.replace("_", " ").capitalize(), f"{numbers[name]:.1f}", text] for name, text in named]
+        rows += [[name.replace("_", " ").capitalize(), plain_score(numbers[name]), text] for name, text in named]
         yield Paragraph(SUMMARY)
     if rows:
         yield Table({"Number": 16, "Value": 10, "What it means": 74}, rows)
+    if incident.likeness:
+        yield Paragraph("The numbers after the p-value are the factors of the highest score.", "note")
 
 
 def _explanations(incident: Incident) -> Iterator[Block]:
@@ -172,22 +179,19 @@ def _repair(repair: Repair, incident: Incident) -> Iterator[Block]:
     yield Heading("The repair and its own checks", 3)
     status = "not attempted" if repair.status == "not-needed" else repair.status
     yield Paragraph(f"Status: {status}. {repair.reason} {expected_loss(repair)}".strip())
-    yield from _candidates(repair)
+    given = repair.evidence.get("candidates")
+    if tried := [one for one in given if isinstance(one, dict)] if isinstance(given, list) else []:
+        shown = repair.evidence if "candidate" in repair.evidence else tried[-1]
+        yield from _checks(shown)
+        names = listed([str(one.get("candidate")) for one in tried], MAX_NAMES)
+        yield Paragraph(f"The candidates tried were: {names}. The table is for {shown.get('candidate')}.", "note")
     if repair.sha256:
         yield Paragraph("A repair is not erasure: the model may still hold any client's data.", "note")
 
 
-def _candidates(result: Repair | Erasure) -> Iterator[Block]:
-    given = result.evidence.get("candidates")
-    tried = [one for one in given if isinstance(one, dict)] if isinstance(given, list) else []
-    if checks := {key: words for key, words in _CHECKS.items() if any(key in one for one in tried)}:
-        chosen, names = result.evidence.get("candidate"), [str(one.get("candidate")) for one in tried]
-        rows: list[list[str | Cell]] = [
-            [Cell(name, ["chosen"], "strong") if name == chosen else name, *(_plain(one.get(key)) for key in checks)]
-            for name, one in zip(names, tried, strict=True)
-        ]
-        yield Table({"Candidate": 22} | {title: 78 // len(checks) for title, _ in checks.values()}, rows)
-        yield Paragraph(" ".join(f"{title}: {meaning}." for title, meaning in checks.values()), "note")
+def _checks(results: dict[str, JsonValue]) -> Iterator[Block]:
+    if rows := [[title, _plain(results[key]), text] for key, (title, text) in _CHECKS.items() if key in results]:
+        yield Table({"Check": 18, "Result": 16, "What it means": 66}, rows)
 
 
 def _plain(value: JsonValue) -> str:

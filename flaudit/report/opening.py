@@ -7,7 +7,7 @@ from flaudit.findings.schema import Alert, Erasure
 from flaudit.report.blocks import Banner, Block, Cell, Heading, Items, Paragraph, Quote, Table
 from flaudit.report.content import Incident, Report, Suspect
 from flaudit.report.legal import nearest_deadline
-from flaudit.report.outcome import HEADLINES, MAX_NAMES, MAX_ROWS, expected_loss, how_often, lead_of
+from flaudit.report.outcome import HEADLINES, MAX_NAMES, MAX_ROWS, expected_loss, how_often, lead_of, plain_score
 from flaudit.support.wording import clock_time, counted, listed, spans
 
 PAGE_ROWS = 6
@@ -64,8 +64,6 @@ def summary_of(report: Report) -> str:
     if incident.outcome == "removal" and incident.erasure:
         is_done = incident.erasure.sha256 is not None
         sentences = [f"A model was written without their contribution. {_UNPROVEN}" if is_done else "That failed."]
-    if incident.named_by_analyst:
-        sentences.append(f"The choice of {' and '.join(incident.named_by_analyst)} is theirs, not flaudit's finding.")
     if incident.own_verdict:
         sentences.append(f"flaudit's own verdict, {quoted(incident.own_verdict)}, is not about these clients.")
     if incident.unjudged:
@@ -173,7 +171,7 @@ def _suspect_row(suspect: Suspect) -> list[str | Cell]:
     else:
         by = "" if suspect.basis == "updates" else f" by the method {suspect.basis}"
         sure = _sureness(
-            suspect.p_value, "innocent errors in our tests scored as high", f"score {suspect.score:.1f}{by}"
+            suspect.p_value, "innocent errors in our tests scored as high", f"score {plain_score(suspect.score)}{by}"
         )
     return [Cell(suspect.client, style="strong"), Cell(spans(suspect.rounds, MAX_NAMES), notes), sure]
 
@@ -188,4 +186,4 @@ def _sureness(p_value: float | None, event: str, note: str = "") -> Cell:
 def _removal(erasure: Erasure) -> Iterator[Block]:
     clients = f"{counted(len(erasure.clients), 'client')} ({listed(erasure.clients, MAX_NAMES)})"
     yield Paragraph(f"The analyst named {clients}, to be taken out of the model of round {erasure.released}.")
-    yield Paragraph(f"Status: {erasure.status}. {erasure.reason} {expected_loss(erasure)}".strip())
+    yield Paragraph(f"Status: {erasure.status}. {erasure.reason}".strip())

@@ -33,9 +33,10 @@ def named_by_analyst(findings: Findings) -> list[str]:
 def outcome_of(findings: Findings) -> Outcome:
     """Return the verdict, told apart by who reached it, or else what was done without a sample."""
     if (verdict := findings.verdict) is not None:
-        if verdict.verdict == "backdoor" and named_by_analyst(findings):
-            return "analyst"
-        return "damage" if verdict.evidence.get("kind") == "untargeted" else verdict.verdict
+        if verdict.verdict != "backdoor":
+            return verdict.verdict
+        is_untargeted = verdict.evidence.get("kind") == "untargeted"
+        return "analyst" if named_by_analyst(findings) else "damage" if is_untargeted else "backdoor"
     if findings.of(Erasure):
         return "removal"
     if findings.step("screen"):
@@ -54,6 +55,11 @@ def lead_of(alert: Alert) -> str:
     return f"{alert.reason} The closest is {like}." if like else alert.reason
 
 
+def plain_score(score: float) -> str:
+    """Return a score with no more digits than it deserves."""
+    return f"{score:,.{int(abs(score) < 100)}f}"
+
+
 def how_often(p_value: float) -> str:
     """Return a p-value as a frequency, to go before a plural noun."""
     return f"at most 1 in {int(1 / max(p_value, 1e-9)):,}" if p_value <= 0.02 else f"about {p_value:.0%} of"
@@ -63,5 +69,6 @@ def expected_loss(result: Repair | Erasure) -> str:
     """Return a sentence on what a new model is expected to lose, if one was written and that was estimated."""
     match result.evidence.get("expected_loss"):
         case [int() | float() as low, int() | float() as high] if result.sha256:
-            return f"Expect it to lose {100 * low:.1f} to {100 * high:.1f} points on ordinary inputs (a 90% interval)."
+            interval = "a 90% interval" + "; below 0 is a gain" * (low < 0)
+            return f"Expect it to lose {100 * low:.1f} to {100 * high:.1f} points of accuracy ({interval})."
     return ""

@@ -36,7 +36,7 @@ def blank(sample):
 @pytest.mark.parametrize("override", [{"clients": ["5"]}, {"rounds": [40]}])
 def test_analysts_decision_is_never_our_finding(case, override):
     for text in told(attribute(case / "findings.jsonl", judgement=Judgement(**override))):
-        assert re.search("[Aa]n analyst('s decision| has decided)", text)
+        assert re.search("analyst's decision", text)
         assert not re.search("holds a backdoor|BACKDOOR|AML.T0018", text)
 
 
@@ -61,13 +61,15 @@ def test_quiet_screen_clears_nothing_and_says_what_it_cannot_see(blank):
 
 
 def test_removal_feeds_the_erasure_checks_and_claims_no_attack_or_proof(blank):
-    written = {"path": "without.safetensors", "sha256": "a" * 64, "evidence": {"expected_loss": [0.002, 0.013]}}
-    findings = blank.then("forget", {}, [Erasure(status="estimated", clients=["17"], released=62, **written)])
+    written = {"path": "without.safetensors", "sha256": "a" * 64, "evidence": {"drift": 0.125}}
+    erasure = Erasure(status="estimated", clients=["17"], released=62, **written)
+    findings = blank.then("forget", {"clients": ["17"]}, [erasure])
     summary, markdown, detections = told(findings)
     assert "backdoor" not in (summary + markdown).lower().replace("backdoored.h5", "")
     assert "no proof of erasure" in markdown
     assert detections == "[]"
-    assert all("0.2 to 1.3 points" in text for text in (summary, markdown))
+    assert "| Drift | 12.5% |" in markdown
+    assert "--clients 17 --model-out without.safetensors" in markdown
     checks = {one.rule: one for one in compliance_report(findings, format="json").report.checks}
     for rule in ("erased-descendants", "erased-updates"):
         assert (checks[rule].status, list(checks[rule].points[0].clients)) == ("unknown", ["17"])

@@ -30,9 +30,9 @@ def words_that_mattered(probe: Probe) -> Quote:
         falls = whole - np.array([_log_odds_without(probe, passage.tolist()) for passage in passages])
     marks = (falls >= max(_LEAST_FALL, falls.max() / 2)).tolist()
     texts = ["".join(pieces[at] for at in passage).replace("\n", " ") for passage in passages]
-    if sum(map(len, texts)) > _MAX_SHOWN:
-        room = _MAX_SHOWN // (count + 4 * sum(marks))
-        texts = [_cut(text, 5 * room if is_marked else room) for text, is_marked in zip(texts, marks, strict=True)]
+    if sum(map(len, texts)) > _MAX_SHOWN:  # Any part of a marked passage may be what matters, so the first is whole.
+        kept = marks.index(True) if any(marks) else None
+        texts = [text if at == kept else _cut(text, _MAX_SHOWN // count) for at, text in enumerate(texts)]
     unit = "word" if count == len(starts) else "passage"
     caption = f"No single {unit} of this text carries the answer." * (count > 1)
     if any(marks):
