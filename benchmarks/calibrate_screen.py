@@ -1,10 +1,11 @@
 """Fit the screen's scales on some clean logs and its null on others, and write them into the package."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
+import task_federations
 from cheating import ODDITIES, Cheating, cases
 from families import WORLDS
 from incidents import Archive, archive_from_arguments
@@ -19,14 +20,25 @@ from flaudit.roundlog import RoundLog
 from flaudit.scan.profiles import profiles_of
 from flaudit.support.records import rounded
 
-_WORLDS = [world for world in WORLDS if world != "resnet"]
-_TUNING = TUNING_SEEDS, cases(20_000, 6), [(world, 2) for world in _WORLDS]
-# The simulator takes its data set and model from the seed. These are its three cheapest.
-_CALIBRATION = (
-    CALIBRATION_SEEDS,
-    cases(30_000, 6),
-    [(world, 700 + 7 * at + (0, 2, 1, 2)[at % 4]) for at, world in enumerate(_WORLDS + _WORLDS[::-1])],
-)
+Logs = dict[str, dict[str, Callable[[], Path]]]
+"""By family and name, what makes a clean log or finds it in the cache."""
+PLAIN_WORLDS = [world for world in WORLDS if world != "resnet"]
+# The simulator takes its data set and its model from the seed, in turns of seven. These are its three cheapest.
+_TUNED = [(world, 2) for world in PLAIN_WORLDS] + [(world, 1) for world in ("plain", "fedavgm", "size-weighted")]
+_FRESH = [(world, 700 + 7 * at + (0, 2, 1, 2, 2)[at % 5]) for at, world in enumerate(PLAIN_WORLDS * 2)]
+
+
+def clean_logs(
+    archive: Archive, testbed: Iterable[int], odd: Iterable[tuple], simulated: Iterable[tuple], tasks: Iterable[int]
+) -> Logs:
+    """Return the four families, for these seeds."""
+    folder, data = archive.folder, archive.data_dir
+    return {
+        "test bed": {f"testbed_{s}": lambda s=s: Federation(s, data).incident(folder, 0).log for s in testbed},
+        "odd sites": {f"{n}_{s}": lambda s=s, n=n: Cheating(s, data, n).record(folder) for s, n in odd if n in ODDITIES},
+        "simulator": {f"{w}_{s}": lambda s=s, w=w: archive.clean(w, s).log for w, s in simulated},
+        "other tasks": {f"task_{s}": lambda s=s: task_federations.incidents(s, data, folder)[0].log for s in tasks},
+    }
 
 
 def history_of(log: RoundLog) -> History:
@@ -43,37 +55,33 @@ def _highest_scores(path: Path) -> dict[str, float]:
     return {name: max(float(score), -1.0) for name, score in scores.items()} | {"spells": int(history.spells.max()) + 1}
 
 
-def _measured(archive: Archive, seeds: list[int], odd: list[tuple], simulated: list[tuple]) -> Iterator[tuple]:
-    folder, data = archive.folder, archive.data_dir
-    jobs = {
-        "test bed": {f"testbed_{s}": lambda s=s: Federation(s, data).incident(folder, 0).log for s in seeds},
-        "odd sites": {
-            f"{name}_{s}": lambda s=s, name=name: Cheating(s, data, name).record(folder)
-            for s, name in odd
-            if name in ODDITIES
-        },
-        "simulator": {f"{world}_{s}": lambda s=s, w=world: archive.clean(w, s).log for world, s in simulated},
-    }
-    for family, logs in jobs.items():
-        for name, log in logs.items():
-            yield family, archive.result(f"screen-{METHOD}-{name}", lambda log=log: _highest_scores(log()))
+def _measured(archive: Archive, logs: Logs) -> dict[str, list[dict[str, float]]]:
+    def measured(name: str, log: Callable[[], Path]) -> dict[str, float]:
+        return archive.result(f"screen-{METHOD}-{name}", lambda: _highest_scores(log()))
+
+    return {family: [measured(*entry) for entry in members.items()] for family, members in logs.items()}
+
+
+def _tail(tuning: dict[str, list[dict[str, float]]], name: str) -> tuple[float, float]:
+    """The rare score is that of the family in which the sign is most misleading."""
+    scores = [[top[name] for top in tops] for tops in tuning.values()]
+    return rounded(np.quantile(np.concatenate(scores), 0.9)), rounded(max(np.quantile(part, 0.99) for part in scores))
 
 
 def main() -> None:
     """Write the calibration."""
     archive, _ = archive_from_arguments(__doc__)
-    tuning, others = (list(_measured(archive, *logs)) for logs in (_TUNING, _CALIBRATION))
-    tails = {name: tuple(map(rounded, np.quantile([top[name] for _, top in tuning], [0.9, 0.99]))) for name in SIGNS}
-    scales = Calibration(
-        tails=tails, nulls={}, most_spells=int(np.quantile([top["spells"] for _, top in others], 0.95))
-    )
-    nulls: dict[str, list[float]] = {}
-    for family, top in others:
-        highest = max(scales.surprises(name, np.full(top["spells"], top[name]))[0] for name in SIGNS)
-        nulls.setdefault(family, []).append(rounded(highest))
-    fitted = scales.model_copy(update={"nulls": {family: tuple(sorted(null)) for family, null in nulls.items()}})
+    tuning = _measured(archive, clean_logs(archive, TUNING_SEEDS, cases(20_000, 6), _TUNED, task_federations.TUNING_SEEDS))
+    others = clean_logs(archive, CALIBRATION_SEEDS, cases(30_000, 6), _FRESH, task_federations.CALIBRATION_SEEDS)
+    scales = Calibration(tails={name: _tail(tuning, name) for name in SIGNS}, nulls={})
+
+    def highest(top: dict[str, float]) -> float:
+        return rounded(max(scales.surprises(name, np.full(top["spells"], top[name]))[0] for name in SIGNS))
+
+    nulls = {family: tuple(sorted(map(highest, tops))) for family, tops in _measured(archive, others).items()}
+    fitted = scales.model_copy(update={"nulls": nulls})
     Path(screening.__file__).with_name(FILE_NAME).write_bytes(fitted.to_json() + b"\n")
-    print({family: null[-6:] for family, null in fitted.nulls.items()})
+    print({family: null[-6:] for family, null in nulls.items()})
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def profiles_of(log: RoundLog, cache_dir: Path | None, threads: int | None, sche
     identity = [_PROFILE, str(log.path.resolve()), profiler.seed]
     with ExitStack() as stack:
         file = stack.enter_context(closing(RowFile(folder_for(log, cache_dir), identity, profiler.row_type, count)))
-        keys = {stretch: _key_of(log, stretch) for stretch in stretches[1:]}
+        keys = _keys_of(log, stretches[1:])
         missing = [
             part
             for part in parts_of(keys)
@@ -78,10 +78,11 @@ def profiles_of(log: RoundLog, cache_dir: Path | None, threads: int | None, sche
     return Profiles(log, stretches[1:], file.rows, [grid.shape for grid in profiler.grids])
 
 
-def _key_of(log: RoundLog, stretch: Stretch) -> int:
-    """Each record holds the digest of the one before, so the last one stands for all that the stretch rests on."""
-    folders = (f"{names.ROUNDS}/{names.round_folder(number)}" for number in (stretch.before, *stretch.recorded(log)))
-    return int(_digest(log, stretch.after, *map(log.source.fingerprint, folders))[:15], 16)
+def _keys_of(log: RoundLog, stretches: list[Stretch]) -> dict[Stretch, int]:
+    """Each record holds the digest of the one before, so a stretch's last stands for all that it rests on."""
+    files = {number: log.source.fingerprint(f"{names.ROUNDS}/{names.round_folder(number)}") for number in log.rounds}
+    marks = ((stretch, [files[at] for at in (stretch.before, *stretch.recorded(log))]) for stretch in stretches)
+    return {stretch: int(_digest(log, stretch.after, *texts)[:15], 16) for stretch, texts in marks}
 
 
 def _digest(log: RoundLog, number: int, *texts: str) -> str:

@@ -14,6 +14,7 @@ from flaudit.support.records import Record
 METHOD = 1
 """Raise it whenever the profiles or the signs change their numbers."""
 FILE_NAME = "calibration.json"
+_USUAL_SPELLS = 200  # The test bed has no more clients than this.
 
 
 class Calibration(Record):
@@ -23,15 +24,13 @@ class Calibration(Record):
     """For each sign, the scores that one clean log in 10 and one in 100 reached. They are surprises 1 and 2."""
     nulls: dict[str, tuple[float, ...]]
     """For each family of other clean logs, the highest surprise of each log, in ascending order."""
-    most_spells: int
-    """In any of those logs."""
     version: str = ""
     """The method's number, and the start of the file's digest."""
 
     def surprises(self, sign: str, scores: Numbers) -> Numbers:
-        """Return the spells' surprises. Ten times as many spells as in the calibration cost one unit."""
+        """Return the spells' surprises. More spells give more chances: ten times as many cost one unit."""
         common, rare = self.tails[sign]
-        return 1 + (scores - common) / (rare - common) - math.log10(max(1.0, len(scores) / self.most_spells))
+        return 1 + (scores - common) / (rare - common) - math.log10(max(1.0, len(scores) / _USUAL_SPELLS))
 
     @property
     def logs(self) -> int:

@@ -72,12 +72,12 @@ class Signs:
         curvature, accord = (self._trained(self.compared[name]) for name in ("curvature", "accord"))
         convex = np.minimum(curvature + 0.1, curvature - self._usual(curvature, 0.4)) / self._spread(curvature, 0.05)
         agreement, balances = self._agreement, np.log(self._balance_size)
-        against = ((self._usual(agreement, 0.6) - agreement) / self._spread(agreement, 0.05)).clip(-1, 1)
+        against = ((self._usual(agreement, 0.6) - agreement) / self._spread(agreement, 0.05)).clip(-1, 2)
         turned = self._balance_cosine.clip(max=0) ** 4 * self._usual(self._balance_cosine, 0.7).clip(min=0) ** 2
         turned *= (self.length < 0.5) & (balances - self._usual(balances, 0.5) < 0.3)  # Oscillation turns it too.
         opposed = (self._usual(accord, 0.6) - accord).clip(-0.3, 0.3)
-        ascent: Numbers = 0.15 * np.nan_to_num(convex) + 0.1 * against + 0.5 * opposed + 0.4 * np.nan_to_num(turned)
-        return ascent
+        ascent: Numbers = 0.15 * np.nan_to_num(convex) + 0.1 * against + 0.25 * opposed + 0.4 * np.nan_to_num(turned)
+        return ascent - 0.2 * self._coarseness
 
     @property
     def contradiction(self) -> Numbers:
@@ -98,7 +98,7 @@ class Signs:
         longer, rarer = (self._departures(values, 0.15)[0] for values in (np.log(self._norms), self.compared["rare"]))
         balances = np.log(self._balance_size)
         lighter = np.nan_to_num(self._usual(balances, 0.5) - balances).clip(0, 1)
-        excursion: Numbers = (longer + rarer + lighter) * (0.6 + 0.4 * self.compared["echo"] ** 2)
+        excursion: Numbers = (longer + rarer + lighter + 2 * self.length.clip(max=1.2)) * (0.7 + 0.3 * self.compared["echo"] ** 2)
         return excursion * np.exp(-self._coarseness)
 
     @cached_property
