@@ -1,10 +1,12 @@
 """Screening a log without a sample."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +23,9 @@ from flaudit.roundlog.writer import Preamble
 from flaudit.scan.profiles import profiles_of
 from flaudit.simulation.run import simulate
 from flaudit.simulation.settings import Attack, Federation, Server
+from flaudit.stages.attribution import attribute
 from flaudit.stages.screen import screen
+from flaudit.stages.settings import Inquiry
 
 SILO = {"clients": 10, "rounds": 10, "dirichlet": 1.0}
 
@@ -64,6 +68,28 @@ def test_suspects_the_backdoor_in_its_rounds(incident):
     alerts = [alert for alert in screen(incident.log).of(Alert) if alert.kind == "backdoor"]
     assert {alert.client for alert in alerts} == set(map(str, incident.attackers))
     assert all(set(alert.rounds) <= set(incident.rounds) for alert in alerts)
+
+
+def test_recovered_trigger_leads_the_tracing_to_the_attackers(incident, clean, tmp_path):
+    sample = tmp_path / "candidate.npy"
+    alerts = screen(incident.log, trigger_out=sample).of(Alert)
+    target = json.loads(incident.truth.read_text())["backdoor"]["target"]
+    assert {alert.evidence["target"] for alert in alerts if alert.kind == "backdoor"} == {target}
+    assert set(attribute(incident.log, Inquiry(sample=[sample])).flagged_clients) == set(map(str, incident.attackers))
+    with pytest.raises(UsageError, match="exists"):
+        screen(clean.log, trigger_out=sample)
+    screen(clean.log, trigger_out=sample, force=True)
+    assert not sample.exists()
+
+
+def test_documented_gate_stops_a_release_only_on_alerts(run, shell, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/screening.md").read_text()
+    (gate,) = re.findall(r"```sh\n(status=0.*?)```", page, re.DOTALL)
+    shutil.copytree(run("ipm")[0], tmp_path / "log")
+    shell(gate, status=10)
+    assert "computed from the other clients" in (tmp_path / "screen.md").read_text()
+    shell(f"flaudit screen {run('none')[0]} --fail-on-findings --plot screen.svg")
+    assert (tmp_path / "screen.svg").read_text().count("<svg") == 1
 
 
 def test_quiet_screen_gives_no_verdict_and_says_what_it_cannot_see(clean):

@@ -1,0 +1,127 @@
+"""The screen and its rivals on the report seeds. A rerun resumes.
+
+python benchmarks/screen_quality.py --data-dir DIR --cache DIR
+"""
+
+import json
+import tempfile
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import task_federations
+from calibrate_screen import PLAIN_WORLDS, clean_logs, history_of
+from cheating import ALL_CHEATS, Cheating, cases
+from families import REPORT_SEEDS as SIMULATOR_SEEDS
+from incidents import Archive, Incident, archive_from_arguments
+from measures import Result, traced
+from tables import markdown
+from testbed import REPORT_SEEDS
+from testbed.federation import Federation
+
+from flaudit.methods.screening.alerts import alerts_of, is_untargeted
+from flaudit.methods.screening.calibration import calibration
+from flaudit.methods.screening.recovery import recover
+from flaudit.methods.screening.rivals import RIVALS, judged_by
+from flaudit.roundlog import RoundLog
+from flaudit.simulation.run import TOOK
+
+_CASES = cases(40_000, 6)
+_ALPHA, _SHARES, _RECOVERIES = 0.01, (0.0, 0.25, 0.5, 0.75), 20
+
+
+def measure(path: Path) -> Result:
+    """Return whom the screen names, and whom each rival does under each of its rules."""
+    truth = json.loads(path.with_suffix(".json").read_text())
+    attackers = [str(client) for client in truth["attackers"]]
+    with RoundLog(path) as log:
+        history = history_of(log)
+        alerts, clients, named = alerts_of(history, _ALPHA), np.array(history.clients), {}
+        for method in RIVALS if attackers else ():
+            counts = np.bincount(history.senders)
+            ranks, shares = (np.bincount(history.senders, by) / counts for by in judged_by(method, history, len(attackers)))
+            named[f"{method}: told"] = clients[np.argsort(-ranks, kind="stable")[: len(attackers)]].tolist()
+            named |= {f"{method}: over {share}": clients[shares > share].tolist() for share in _SHARES}
+        acted = {alert.client: alert.rounds for alert in alerts if alert.client in attackers}
+        return {
+            "attackers": attackers,
+            "is_silo": len(clients) <= 20,
+            "named": named | {"screen": sorted({alert.client for alert in alerts})},
+            "signs": [alert.evidence["sign"] for alert in alerts],
+            "untargeted": is_untargeted(history, acted),
+        }
+
+
+def measure_recovery(archive: Archive, incident: Incident) -> Result:
+    """Recover a trigger, and trace it. If no backdoor is suspected, the client nearest to an alert stands in."""
+    with RoundLog(incident.log) as log:
+        history = history_of(log)
+        suspects = [alert for alert in alerts_of(history, _ALPHA) if alert.kind == "backdoor"]
+        nearest = [alert for alert in alerts_of(history, 1.0) if alert.kind == "backdoor"]
+        candidate = recover(history, suspects or [max(nearest, key=lambda alert: alert.evidence["surprise"])])
+    truth = json.loads(incident.truth_file.read_text())
+    result = {"target right": candidate.target == truth.get("attack", {}).get("target"), "accused": []}
+    if len(candidate.samples):
+        with traced(archive, incident, candidate.samples[:1]) as case:
+            result["accused"] = case.findings.flagged_clients
+    attackers = set(map(str, truth["attackers"]))
+    accused = set(result.pop("accused"))
+    return result | {"attacker accused": bool(accused & attackers), "innocent accused": bool(accused - attackers)}
+
+
+def f1(results: list[Result], method: str) -> float:
+    """Return the F1 over all clients of these logs."""
+    pairs = [(set(result["named"][method]), set(result["attackers"])) for result in results]
+    return 2 * sum(len(named & true) for named, true in pairs) / max(1, sum(len(a) + len(b) for a, b in pairs))
+
+
+def row(kind: str, results: list[Result]) -> dict[str, object]:
+    """Return a kind's figures. The best rival and its rule are chosen in hindsight."""
+    compared = [result for result in results if len(result["named"]) > 1]
+    best = max(set(compared[0]["named"]) - {"screen"}, key=lambda method: (f1(compared, method), method))
+    return {
+        "Attack": kind,
+        "Logs": len(results),
+        "F1": f"{f1(results, 'screen'):.2f}",
+        "F1, up to 20 clients": f"{f1([result for result in results if result['is_silo']], 'screen'):.2f}",
+        "Honest clients named": sum(len(set(one["named"]["screen"]) - set(one["attackers"])) for one in results),
+        "Called untargeted": sum(result["untargeted"] for result in results),
+        "Best rival": best,
+        "Its F1": f"{f1(compared, best):.2f}",
+    }
+
+
+def main() -> None:
+    """Measure, and print the tables."""
+    archive, arguments = archive_from_arguments(__doc__)
+    seeds, attacks, recoveries = arguments.seeds or REPORT_SEEDS, defaultdict(list), defaultdict(list)
+
+    def kept(name: str, job: partial) -> Result:
+        return archive.result(f"screened-{calibration().version}-{name}", job)
+
+    def cheated(seed: int, name: str) -> Result:
+        with tempfile.TemporaryDirectory() as folder:
+            return measure(Cheating(seed, archive.data_dir, name).record(Path(folder)))
+
+    for seed, name in (case for case in _CASES if case[1] in ALL_CHEATS):
+        attacks[name].append(kept(f"{name}_{seed}", partial(cheated, seed, name)))
+    for seed in seeds:
+        clean, incident = (Federation(seed, archive.data_dir).incident(archive.folder, variant) for variant in (0, 1))
+        truth = json.loads(incident.truth_file.read_text())
+        if truth["attack_success"] >= TOOK and truth["attack"]["trigger"] != "label-flip":
+            attacks["backdoor"].append(result := kept(incident.log.stem, partial(measure, incident.log)))
+            if "excursion" in result["signs"] and len(recoveries["backdoor"]) < _RECOVERIES:
+                for kind, one in {"backdoor": incident, "clean": clean}.items():
+                    recoveries[kind].append(kept(f"recovery-{one.log.stem}", partial(measure_recovery, archive, one)))
+    print(markdown([row(kind, [one for one in results if one["attackers"]]) for kind, results in attacks.items()]))
+    for kind, results in recoveries.items():
+        print(kind, len(results), {name: sum(result[name] for result in results) for name in results[0]})
+    simulated = [(world, seed) for world in PLAIN_WORLDS for seed in SIMULATOR_SEEDS]
+    for family, logs in clean_logs(archive, seeds, _CASES, simulated, task_federations.REPORT_SEEDS).items():
+        results = {name: kept(f"clean-{name}", partial(lambda log: measure(log()), log)) for name, log in logs.items()}
+        print(family, len(results), {name: result["signs"] for name, result in results.items() if result["signs"]})
+
+
+if __name__ == "__main__":
+    main()
