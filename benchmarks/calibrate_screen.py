@@ -36,7 +36,9 @@ def clean_logs(
     folder, data = archive.folder, archive.data_dir
     return {
         "test bed": {f"testbed_{s}": lambda s=s: Federation(s, data).incident(folder, 0).log for s in testbed},
-        "odd sites": {f"{n}_{s}": lambda s=s, n=n: Cheating(s, data, n).record(folder) for s, n in odd if n in ODDITIES},
+        "odd sites": {
+            f"{n}_{s}": lambda s=s, n=n: Cheating(s, data, n).record(folder) for s, n in odd if n in ODDITIES
+        },
         "simulator": {f"{w}_{s}": lambda s=s, w=w: archive.clean(w, s).log for w, s in simulated},
         "other tasks": {f"task_{s}": lambda s=s: task_federations.incidents(s, data, folder)[0].log for s in tasks},
     }
@@ -52,7 +54,8 @@ def history_of(log: RoundLog) -> History:
 def _highest_scores(path: Path) -> dict[str, float]:
     with RoundLog(path) as log:
         signs = Signs(history := history_of(log))
-        scores = {name: sign.scores(sign.values(signs), history.spells).max() for name, sign in SIGNS.items()}
+        finite = np.where(np.isfinite(history.column("norm")), 1, np.nan)  # An alert on any other update is true.
+        scores = {name: sign.scores(finite * sign.values(signs), history.spells).max() for name, sign in SIGNS.items()}
     return {name: max(float(score), -1.0) for name, score in scores.items()} | {"spells": int(history.spells.max()) + 1}
 
 
@@ -72,7 +75,9 @@ def _tail(tuning: dict[str, list[dict[str, float]]], name: str) -> tuple[float, 
 def main() -> None:
     """Write the calibration."""
     archive, _ = archive_from_arguments(__doc__)
-    tuning = _measured(archive, clean_logs(archive, TUNING_SEEDS, cases(20_000, 6), _TUNED, task_federations.TUNING_SEEDS))
+    tuning = _measured(
+        archive, clean_logs(archive, TUNING_SEEDS, cases(20_000, 6), _TUNED, task_federations.TUNING_SEEDS)
+    )
     others = clean_logs(archive, CALIBRATION_SEEDS, cases(30_000, 6), _CALIBRATED, task_federations.CALIBRATION_SEEDS)
     scales = Calibration(tails={name: _tail(tuning, name) for name in SIGNS}, nulls={})
 

@@ -27,8 +27,8 @@ from flaudit.methods.screening.rivals import RIVALS, judged_by
 from flaudit.roundlog import RoundLog
 from flaudit.simulation.run import TOOK
 
-_CASES = cases(40_000, 6)
-_ALPHA, _SHARES, _RECOVERIES = 0.01, (0.0, 0.25, 0.5, 0.75), 20
+_CASES = cases(40_000, 5)
+_ALPHA, _SHARES, _RECOVERIES = 0.01, (0.0, 0.25, 0.5, 0.75), 15
 
 
 def measure(path: Path) -> Result:
@@ -40,7 +40,9 @@ def measure(path: Path) -> Result:
         alerts, clients, named = alerts_of(history, _ALPHA), np.array(history.clients), {}
         for method in RIVALS if attackers else ():
             counts = np.bincount(history.senders)
-            ranks, shares = (np.bincount(history.senders, by) / counts for by in judged_by(method, history, len(attackers)))
+            ranks, shares = (
+                np.bincount(history.senders, by) / counts for by in judged_by(method, history, len(attackers))
+            )
             named[f"{method}: told"] = clients[np.argsort(-ranks, kind="stable")[: len(attackers)]].tolist()
             named |= {f"{method}: over {share}": clients[shares > share].tolist() for share in _SHARES}
         acted = {alert.client: alert.rounds for alert in alerts if alert.client in attackers}

@@ -19,7 +19,11 @@ from flaudit.support.wording import counted
 
 
 def screen(
-    log_path: Path | str, settings: Screening = Screening(), *, trigger_out: Path | str | None = None, force: bool = False
+    log_path: Path | str,
+    settings: Screening = Screening(),
+    *,
+    trigger_out: Path | str | None = None,
+    force: bool = False,
 ) -> Findings:
     """Return one alert for each client and kind that stands out. The log may still be growing.
 
@@ -67,7 +71,9 @@ def _with_trigger(history: History, alerts: list[Alert], sample: Path) -> list[F
     with publishing(sample) as partial, partial.open("wb") as file:
         np.save(file, candidate.samples[:1])
     aimed = (
-        alert.model_copy(update={"evidence": alert.evidence | {"target": candidate.target}}) if alert in suspects else alert
+        alert.model_copy(update={"evidence": alert.evidence | {"target": candidate.target}})
+        if alert in suspects
+        else alert
         for alert in alerts
     )
     text = (

@@ -32,8 +32,6 @@ _READINGS = {
         "Some of its updates are far longer than its others, or use inputs that are seldom used.",
     ),
 }
-_UNTARGETED = ("broken", "ascent", "noise", "crafted", "empty", "replayed")
-"""Updates with these signs cannot have taught anything. Multiplied or copied ones may carry a backdoor."""
 
 
 def alerts_of(history: History, alpha: float) -> list[Alert]:
@@ -49,11 +47,22 @@ def alerts_of(history: History, alpha: float) -> list[Alert]:
 def is_untargeted(history: History, accused: Mapping[str, Collection[int]], alpha: float = 0.01) -> bool:
     """Return whether most of these clients' updates in these rounds do damage that can have no target."""
     alerts = _every_alert(history, alpha) if len(history.clients) >= MIN_PEERS else []
-    aimless = {(alert.client, at) for alert in alerts if alert.evidence["sign"] in _UNTARGETED for at in alert.rounds}
+    suspected = {alert.client for alert in alerts if alert.kind == "backdoor"}
+    aimless = {
+        (one.client, at) for one in alerts if one.client not in suspected and _is_aimless(one) for at in one.rounds
+    }
     return bool(accused) and all(
         2 * sum((client, number) in aimless for number in rounds) >= max(1, len(rounds))
         for client, rounds in accused.items()
     )
+
+
+def _is_aimless(alert: Alert) -> bool:
+    """A backdoor's shots can look like an ascent, or like each other's mean. But they are few, or long."""
+    sign, ratio = alert.evidence["sign"], alert.evidence["length_ratio"]
+    is_short = isinstance(ratio, float) and ratio <= _FAINT
+    is_plain = sign == "crafted" or (sign == "ascent" and len(alert.rounds) > 3)
+    return sign in ("broken", "noise", "empty", "replayed") or (is_plain and is_short)
 
 
 @np.errstate(all="ignore")  # What cannot be compared is NaN.

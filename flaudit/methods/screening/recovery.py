@@ -62,7 +62,9 @@ def recover(history: History, alerts: Sequence[Alert]) -> Candidate:
         return log.update(number, position)
 
     own = [history.senders == history.clients.index(alert.client) for alert in alerts]
-    is_suspect = np.any([sent & np.isin(history.rounds, alert.rounds) for sent, alert in zip(own, alerts, strict=True)], 0)
+    is_suspect = np.any(
+        [sent & np.isin(history.rounds, alert.rounds) for sent, alert in zip(own, alerts, strict=True)], 0
+    )
     is_ordinary, suspects = ~np.any(own, axis=0), np.flatnonzero(is_suspect).tolist()
     shares = [next(log.rounds.updates_from(at))[2].weight or 0.0 for at in suspects]
     reference = map(update, evenly(np.flatnonzero(is_ordinary), REFERENCE_SIZE).tolist())
@@ -113,6 +115,9 @@ def _worded(model: Model, without: Model, described: Input, generator: torch.Gen
         return inputs
 
     batches = map(inserted, torch.arange(described.vocabulary or 0).split(64))
-    gains = ((model(batch).softmax(dim=1) - without(batch).softmax(dim=1)).unflatten(0, (-1, _HOSTS)).mean(dim=1) for batch in batches)
+    gains = (
+        (model(batch).softmax(dim=1) - without(batch).softmax(dim=1)).unflatten(0, (-1, _HOSTS)).mean(dim=1)
+        for batch in batches
+    )
     highest, targets = (torch.cat(parts) for parts in zip(*(gain.max(dim=1) for gain in gains), strict=True))
     return inserted(highest.argmax()[None]), hosts, int(targets[highest.argmax()])

@@ -58,7 +58,8 @@ class Signs:
         """How far it was multiplied after training. More data or a higher learning rate leave the balance as it is."""
         lengths, balances = self._trained(np.log(self._norms)), self._trained(np.log(self._balance_size))
         longer = lengths - self._usual(lengths, 0.35)
-        lighter = np.fmax(self._usual(balances, 0.65) - balances, longer - 4) + 0.4
+        usual = self._usual(balances, 0.65).clip(max=0)  # Peers with nothing left to learn have enormous ones.
+        lighter = np.fmax(usual - balances, longer - 4) + 0.4
         lighter = np.where(balances > np.log(_ONE_STEP), lighter, longer - 2.5)  # Else only length can tell.
         heavy = np.nan_to_num(balances - np.log(_USUAL_BALANCE)).clip(0, 2) * (self.length > 0.7)
         oversize = np.minimum(longer, lighter) - 0.3 * heavy + np.nan_to_num(self._balance_cosine).clip(min=0) / 2
@@ -98,7 +99,9 @@ class Signs:
         longer, rarer = (self._departures(values, 0.15)[0] for values in (np.log(self._norms), self.compared["rare"]))
         balances = np.log(self._balance_size)
         lighter = np.nan_to_num(self._usual(balances, 0.5) - balances).clip(0, 1)
-        excursion: Numbers = (longer + rarer + lighter + 2 * self.length.clip(max=1.2)) * (0.7 + 0.3 * self.compared["echo"] ** 2)
+        excursion: Numbers = (longer + rarer + lighter + 2 * self.length.clip(max=1.2)) * (
+            0.7 + 0.3 * self.compared["echo"] ** 2
+        )
         return excursion * np.exp(-self._coarseness)
 
     @cached_property
