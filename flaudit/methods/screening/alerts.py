@@ -60,9 +60,8 @@ def is_untargeted(history: History, accused: Mapping[str, Collection[int]], alph
 def _is_aimless(alert: Alert) -> bool:
     """A backdoor's shots can look like an ascent, or like each other's mean. But they are few, or long."""
     sign, ratio = alert.evidence["sign"], alert.evidence["length_ratio"]
-    is_short = isinstance(ratio, float) and ratio <= _FAINT
-    is_plain = sign == "crafted" or (sign == "ascent" and len(alert.rounds) > 3)
-    return sign in ("broken", "noise", "empty", "replayed") or (is_plain and is_short)
+    longest = {"crafted": _FAINT, "ascent": 2 * _FAINT * (len(alert.rounds) > 3)}.get(str(sign), 0)
+    return sign in ("broken", "noise", "empty", "replayed") or (isinstance(ratio, float) and ratio < longest)
 
 
 @np.errstate(all="ignore")  # What cannot be compared is NaN.
