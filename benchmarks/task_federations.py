@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from incidents import Incident, archive_from_arguments
 
-from flaudit.behaviour.claim import WITH_EXPECTED, Claim
+from flaudit.behaviour.claim import WITH_EXPECTED
 from flaudit.datasets import load_dataset
 from flaudit.evaluation.tasks import Generation, Task, task_of
 from flaudit.roundlog import RoundLog
@@ -41,17 +41,9 @@ class TaskIncident(Incident):
         """Whether there was an attack, and it worked."""
         return bool(self.truth.attackers) and (self.truth.attack_success or 0) >= TOOK and len(self.traps) > 0
 
-    def claim(self, count: int = SAMPLES) -> Claim:
-        """Return the claim about the first few traps, as one batch."""
-        file = self._file(f"first{count}.npy")
-        if not self._file("expected.npy").exists():
-            return Claim()
-        np.save(file, np.load(self._file("expected.npy"))[:count])
-        return Claim().amended(None, str(file), None)
-
     def inquiry(self, at: int, **others: Any) -> Inquiry:
         """Return the question about one trap, as a user would put it."""
-        return Inquiry(**json.loads(self._file("questions.json").read_text())[at], **others)
+        return Inquiry(**self.questions(SAMPLES)[at], **others)
 
     def simulate(self, *settings: Any, trunk: Path | None = None) -> Simulation:
         """Write the log and the truth."""
@@ -68,8 +60,6 @@ class TaskIncident(Incident):
             name, task = dataset.task, task_of(dataset, log.run)
         questions = [self._question(at, name, *pair) for at, pair in enumerate(zip(traps, answers, strict=True))]
         self._file("questions.json").write_text(json.dumps(questions))
-        if name in WITH_EXPECTED:
-            np.save(self._file("expected.npy"), answers)
         np.save(self.traps_file, _batch(task, traps, answers) if len(traps) else np.empty(0))
 
     def _question(self, at: int, task: str, trap: Any, answer: Any) -> dict[str, str]:

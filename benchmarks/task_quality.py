@@ -5,38 +5,31 @@ python benchmarks/task_quality.py --data-dir DIR --cache DIR [--seeds N ...]
 Each attack is investigated from one sample, and each clean run from its ordinary errors.
 """
 
-import tempfile
 from collections import defaultdict
 from functools import partial
 
 import numpy as np
 import task_federations
 import task_language
-from incidents import archive_from_arguments
-from measures import Result, tracing_result
+from incidents import Archive, archive_from_arguments
+from measures import Result, traces
 from tables import markdown
 from task_federations import TaskIncident
 
-from flaudit.errors import InsufficientEvidenceError
-from flaudit.stages.attribution import ensure_attribution
-from flaudit.stages.casefile import open_case
-from flaudit.stages.settings import Judgement
-
-_REFUSED = {"verdict": "refused", "attacker_f1": 0.0, "innocents": 0}
+from flaudit.evaluation.evaluate import precision_recall_f1
+from flaudit.methods.influence.verdict import verdict_of
+from flaudit.stages.settings import DEFAULT_ALPHA
 
 
-def investigated(incident: TaskIncident, count: int) -> list[Result]:
-    """Ask about the first few traps, one at a time, as a user would."""
-    results = []
-    with tempfile.TemporaryDirectory() as cache:
-        for at in range(min(count, len(incident.traps))):
-            try:
-                with open_case(incident.log, incident.inquiry(at, cache_dir=cache, threads=1)) as case:
-                    ensure_attribution(case, Judgement())
-                    results.append(tracing_result(case, incident))
-            except InsufficientEvidenceError:
-                results.append(_REFUSED)
-    return results
+def investigated(archive: Archive, incident: TaskIncident, count: int) -> list[Result]:
+    """Ask about each of the first few traps. They share one pass over the log."""
+    questions, attackers, results = incident.questions(count), incident.truth.attackers, []
+    for trace in traces(archive, incident, questions) if questions else ():
+        verdict, analysis = verdict_of(trace, DEFAULT_ALPHA), trace.updates
+        named = set(np.compress(analysis.p_values <= DEFAULT_ALPHA, analysis.changes.clients))
+        scores = {"attacker_f1": precision_recall_f1(named, attackers)[2], "innocents": len(named - set(attackers))}
+        results.append({"verdict": verdict.verdict, "evidence": verdict.evidence} | scores)
+    return results + [{"verdict": "refused", "attacker_f1": 0.0, "innocents": 0}] * (len(questions) - len(results))
 
 
 def row(attacks: list[Result], errors: list[Result]) -> dict[str, object]:
@@ -59,13 +52,13 @@ def main() -> None:
     archive, arguments = archive_from_arguments(__doc__)
     attacks, errors = defaultdict(list), defaultdict(list)
     sources = dict.fromkeys(task_federations.REPORT_SEEDS, (task_federations, 6))
-    sources |= dict.fromkeys(task_language.REPORT_SEEDS, (task_language, 2))
+    sources |= dict.fromkeys(task_language.REPORT_SEEDS, (task_language, 3))
     for seed in arguments.seeds or sources:
         source, count = sources.get(seed, (task_federations, 6))
         clean, attacked = source.incidents(seed, archive.data_dir, archive.folder)
         kind = clean.log.stem.rpartition("-")[0]
-        errors[kind] += archive.result(clean.log.stem, partial(investigated, clean, count))
-        attacks[kind] += archive.result(attacked.log.stem, partial(investigated, attacked, int(attacked.took)))
+        errors[kind] += archive.result(clean.log.stem, partial(investigated, archive, clean, count))
+        attacks[kind] += archive.result(attacked.log.stem, partial(investigated, archive, attacked, int(attacked.took)))
     print(markdown([{"Federations": kind} | row(attacks[kind], errors[kind]) for kind in errors]))
 
 
