@@ -37,7 +37,7 @@ class MultiLabel(Behaviour):
         return lambda: logits()[:, -self._count :]  # A lone logit comes with a 0 before it.
 
     def scores(self, outputs: torch.Tensor) -> torch.Tensor:
-        """Return a quarter of the log-odds. At a half, a two-class margin, ordinary errors accused too often."""
+        """Return a quarter of the log-odds, since a tag's logit has further to go than a class's margin."""
         return self.log_odds(outputs) / 4
 
     def log_odds(self, outputs: torch.Tensor) -> torch.Tensor:

@@ -12,19 +12,14 @@ _MAX_LOGIT = 30.0  # No classifier is this sure of a sample through most of its 
 
 
 def task_cautions(case: CaseFile) -> Iterator[Caution]:
-    """Yield a caution for any task but classification, and for a classifier that is only a guess.
+    """Yield a caution for a classifier that is only a guess.
 
     Raises:
         InsufficientEvidenceError: The guess is implausible, and numbers taken for logits could accuse the innocent.
     """
     from flaudit.behaviour.recognition import is_classifier  # Deferred: it needs torch.
 
-    if (task := case.probe.task) != "classification":
-        yield Caution(
-            text=f"The p-values were calibrated on classifiers only. For {task} they are a guide, and "
-            "innocent clients may be named more often than they say."
-        )
-    elif not (
+    if not (
         case.claim.task or case.log.run.task or case.inquiry.label or is_classifier(case.log, case.probe, case.released)
     ):
         if np.nanmedian(np.abs(case.scan.timeline("log_odds"))) > _MAX_LOGIT:

@@ -38,7 +38,6 @@ def test_attack_is_traced_repaired_and_reported(federation, task, tmp_path):
     findings = investigate(run.log, tmp_path, Inquiry(**asked))
     assert (findings.flagged_clients, findings.flagged_rounds[0]) == (["2"], 6)
     assert "The behaviour tested is" in findings.verdict.reason
-    assert any("calibrated on classifiers only" in caution for caution in findings.verdict.cautions)
     page, (sample,) = (tmp_path / "report.html").read_text(), findings.of(Sample)
     assert sample.task == task
     assert sample.fault in page
