@@ -14,6 +14,7 @@ from flaudit.errors import InsufficientEvidenceError
 from flaudit.model.huggingface import widening
 from flaudit.model.huggingface.base import digests_of
 from flaudit.model.network import Network
+from flaudit.record import Recorder
 from flaudit.roundlog import RoundLog
 
 TEXT = torch.tensor([[[3, 5, 6, 7, 8, 1], [0, 0, 0, 0, 1, 1]]])
@@ -97,6 +98,11 @@ def test_model_that_reads_the_settings_of_an_adapted_layer(site):
     adapter = peft.LoraConfig(target_modules=r".*reduce_1x1\.convolution", r=2, modules_to_save=["classifier"])
     site.federate(model := peft.get_peft_model(model, adapter))
     site.convert()
+    with Recorder(site.folder / "live", model=model) as recorder:  # It has no table of words to ask peft about.
+        recorder.begin_round(model.state_dict())
+        recorder.end_round(model.state_dict())
+    with RoundLog(site.folder / "live") as log:
+        assert log.run.pretrained.lora.r == 2
     pixels = torch.randn(2, 3, 32, 32)
     expected = model.merge_and_unload().eval()(pixel_values=pixels).logits
     torch.testing.assert_close(site.outputs(pixels), expected, atol=1e-3, rtol=1e-3)

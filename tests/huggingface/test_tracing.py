@@ -60,7 +60,7 @@ def test_classifier_is_traced_and_repaired(site):
 
 
 def test_adapter_that_was_trained_to_regress_is_not_cleared_as_a_classifier(site):
-    model = site.build("bert", r=2)
+    model = site.build("bert")
 
     def train(*_):
         optimizer = torch.optim.Adam(model.parameters(), 0.01)

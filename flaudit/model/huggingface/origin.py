@@ -100,7 +100,8 @@ class Origin:
         base = require_base(given, None) if given else find_base(name, getattr(inner.config, "_commit_hash", None))
         live = module.state_dict(keep_vars=True)
         states = [live, {key: tensor for key, tensor in module.named_parameters() if tensor.requires_grad}]
-        for adapter, with_tables in product(getattr(module, "peft_config", {}), (False, True)):
+        tables = (False,) if head == "image-classification" else (False, True)
+        for adapter, with_tables in product(getattr(module, "peft_config", {}), tables):
             # Left to decide on the embeddings, peft asks the Hub about the base.
             states.append(peft.get_peft_model_state_dict(module, None, adapter, save_embedding_layers=with_tables))
         orders = [{key: tuple(tensor.shape) for key, tensor in state.items()} for state in states]
