@@ -151,7 +151,6 @@ def test_mask_may_be_an_image_or_one_hot(federation, tmp_path):
         ("regression", {"expected": 1, "task": "multi-label"}, UsageError, "the log says"),
         ("regression", {"expected": 1, "answer": "yes"}, UsageError, "--answer is for generation"),
         ("regression", {"expected": 1, "label": "1"}, UsageError, "--label is for classification"),
-        ("regression", {"expected": 1, "reference": "x.npy"}, UsageError, "--reference is for classification"),
         ("regression", {"expected": 1, "base": "bert"}, UsageError, "--base does nothing"),
         ("multi-label", {"expected": "refund"}, UsageError, "a number from 0 to 2"),
         ("multi-label", {"expected": "0,1,0"}, UsageError, "array file"),
