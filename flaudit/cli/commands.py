@@ -12,6 +12,7 @@ from flaudit.cli.convert import convert
 from flaudit.cli.detect_rounds import detect_rounds
 from flaudit.cli.disclose import disclose
 from flaudit.cli.evaluate import evaluate
+from flaudit.cli.forget import forget
 from flaudit.cli.info import info
 from flaudit.cli.investigate import investigate
 from flaudit.cli.repair import repair
@@ -31,6 +32,7 @@ JOBS: dict[str, dict[Callable[..., None], str]] = {
     },
     "Look after a federation": {
         screen: "log --fail-on-findings",
+        forget: "log.h5 --clients 17 --model-out without.safetensors",
     },
     "Run one stage of an investigation": {
         similarity: "log.h5 --sample trap.pt > 1.jsonl",

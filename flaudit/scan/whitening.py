@@ -14,14 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from flaudit.aggregation import Vector, length
+from flaudit.aggregation import Vector
 from flaudit.model.workers import worker_pool
 from flaudit.roundlog import Layout
 from flaudit.scan.sketch import matrices_of
 
 REFERENCE_SIZE = 32
 """How many changes show what is usual."""
-_SINGLED_OUT = 20.0  # Times the 95% quantile of the rows' ratios; the attackers' own data moves many rows a little.
 _COLUMNS = 1024  # Wider layers are cut into blocks, which keeps the cost linear.
 _MOMENTS = 18_000_000
 """Blocks are narrower where all their moments would hold more values than this, and than the model."""
@@ -59,22 +58,11 @@ class Whitening:
             each(partial(_Block.whiten, whole=vector, part=part, damping=damping, is_change=is_change))
         return part
 
-    def singled_out(self, vector: Vector) -> Vector:
-        """Return 1 for the rows of matrices that hold far more of this vector than of the reference, else 0."""
-        chosen = np.zeros_like(vector)
-        for block in self._blocks:
-            block.mark(vector, chosen)
-        return chosen
-
     def disturbance(self, weights: Vector, changed: Vector) -> float:
-        """Return how much of its output on usual inputs the most affected layer loses or gains by a change."""
+        """Return how much of its output on usual inputs the most affected matrix loses or gains by a change."""
         change = changed - weights
         with self._mapping() as each:
-            shares = each(lambda block: block.response(change) / (block.response(weights) + 1e-30))
-        for tensor in self._layout.tensors:
-            if tensor.role == "parameter" and len(tensor.shape) < 2 and (span := self._layout.spans.get(tensor.name)):
-                shares.append(length(change[span]) / max(length(weights[span]), math.sqrt(tensor.size), 1.0))
-        return float(np.max(shares))
+            return max(each(lambda block: block.response(change) / (block.response(weights) + 1e-30)), default=np.inf)
 
     @contextmanager
     def _mapping(self) -> Iterator[Callable[[Callable[["_Block"], Any]], list[Any]]]:
@@ -133,11 +121,6 @@ class _Block:
         unit = float(np.median(self._energies)) if is_change else 1.0
         with np.errstate(over="ignore", invalid="ignore"):
             self._of(part)[:] = (1 - idleness) / unit * solved + idleness / unit * matrix
-
-    def mark(self, whole: Vector, chosen: Vector) -> None:
-        matrix = self._of(whole)
-        ratios = np.vecdot(matrix, matrix) / (self._activity + self._activity.mean() + 1e-30)
-        self._of(chosen)[ratios > _SINGLED_OUT * np.quantile(ratios, 0.95)] = 1
 
     def response(self, vector: Vector) -> float:
         rows = self._of(vector)[:: math.ceil(self._rows / _ROWS)]

@@ -7,6 +7,7 @@ from pydantic import JsonValue
 
 from flaudit.behaviour.claim import Claim
 from flaudit.behaviour.probe import Probe
+from flaudit.behaviour.recognition import is_classifier
 from flaudit.behaviour.reference import load_reference
 from flaudit.errors import InsufficientEvidenceError, UsageError
 from flaudit.findings import Findings
@@ -47,7 +48,8 @@ def forget(log: Path | str, model_out: Path | str, departure: Departure, *, forc
         check_model_out(model_out, opened, [path, departure.reference], force=force)
         released = opened.checkpoints[-1] if departure.released is None else departure.released
         history = _history(opened, released, clients)
-        task = Claim(departure.task).about(opened.run).task or "classification"
+        stated = Claim(departure.task).about(opened.run).task
+        task = stated or "classification"
         network = Network(opened, departure.model, departure.device, departure.base)
         if (example := example_in(opened, task)) is None:
             raise InsufficientEvidenceError(f"{path} does not show what the model takes; convert it with --example")
@@ -57,6 +59,8 @@ def forget(log: Path | str, model_out: Path | str, departure: Departure, *, forc
                 raise UsageError(f"--reference is for classification, but the task is {task}")
             probe = Probe(opened, network, example.numpy(), released)
             reference = load_reference(departure.reference, opened, probe, released, departure.trust_scale)
+        if stated is None and not is_classifier(opened, Probe(opened, network, example.numpy(), released), released):
+            raise InsufficientEvidenceError("nothing shows that the model is a classifier; say what it is with --task")
         weights, evidence = forgotten(history, Student(network, task, example, history.released), reference)
         record = Erasure(
             status="failed" if weights is None else "measured" if reference else "estimated",

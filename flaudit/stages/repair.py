@@ -11,9 +11,10 @@ from flaudit.findings import Findings
 from flaudit.findings.schema import Repair
 from flaudit.methods.bound import subtraction_bound
 from flaudit.methods.catalogue import FOLLOWS, REPAIRERS, load
-from flaudit.methods.removal.accusation import Accusation
+from flaudit.methods.removal.accusation import Accusation, History
 from flaudit.methods.removal.checks import Checker
 from flaudit.methods.removal.choice import choose
+from flaudit.methods.removal.restoring import restored
 from flaudit.model.arrayfiles import TORCH_SUFFIXES, check_suffix, save_arrays
 from flaudit.roundlog import RoundLog, State
 from flaudit.stages.attribution import ensure_attribution
@@ -105,6 +106,11 @@ def attempt_repair(case: CaseFile, remedy: Remedy) -> tuple[Repair, Vector | Non
     if not accusation.rounds:
         reason = "No attack round is known. An analyst can name them with --rounds."
         return Repair(status="failed", reason=reason), None
+    evidence = findings.verdict.evidence if findings.verdict else {}
+    if remedy.method == "default" and (
+        evidence.get("kind") == "untargeted" or (evidence.get("basis") == "analyst" and case.is_untargeted(accused))
+    ):
+        return restored(case, History(case.log, case.released, accusation))
     checker = Checker(case, accusation, case.inquiry.threads)
     candidates = load(REPAIRERS, remedy.method)(case, accusation, checker, **remedy.options())
     # A published method is offered as published, so a trigger that keeps some pull does not fail it.

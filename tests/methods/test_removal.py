@@ -2,11 +2,17 @@ import numpy as np
 import pytest
 
 from flaudit.datasets import load_dataset
+from flaudit.evaluation.truth import read_truth
 from flaudit.findings.schema import Repair
 from flaudit.methods.interface import Candidate
 from flaudit.methods.removal.accusation import Accusation
 from flaudit.methods.removal.checks import Checker
 from flaudit.methods.removal.choice import choose
+from flaudit.model.network import Network
+from flaudit.roundlog import RoundLog
+from flaudit.simulation.run import simulate
+from flaudit.simulation.settings import Attack, Federation
+from flaudit.stages.attribution import attribute
 from flaudit.stages.casefile import open_case
 from flaudit.stages.repair import repair
 from flaudit.stages.settings import Inquiry, Judgement
@@ -66,8 +72,20 @@ def test_hiding_the_answer_without_removing_what_was_planted_is_not_enough(exami
 
 @pytest.mark.parametrize("judgement", [Judgement(rounds=[40]), Judgement(clients=["3"])])
 def test_analysts_choice_is_recorded_as_theirs(judgement, incident):
-    from flaudit.stages.attribution import attribute
-
     verdict = attribute(incident.log, Inquiry(sample=incident.trap), judgement).verdict
     assert verdict.evidence["basis"] == "analyst"
     assert "not a finding" in verdict.reason
+
+
+def test_damage_without_a_target_is_undone_from_the_others_updates(tmp_path):
+    log, truth, test = tmp_path / "run.h5", tmp_path / "truth.json", load_dataset("digits").test
+    federation = Federation(clients=10, rounds=20, architecture="mlp")
+    simulate(log, federation, Attack(attack="sign-flip", attackers=2), truth=truth)
+    with RoundLog(log) as opened:
+        is_wrong = Network(opened).evaluate(opened.model(20), test.inputs).argmax(axis=1) != test.labels
+    np.save(tmp_path / "error.npy", test.inputs[is_wrong][0])
+    np.savez(tmp_path / "test.npz", x=test.inputs, y=test.labels)
+    inquiry = Inquiry(sample=tmp_path / "error.npy", reference=tmp_path / "test.npz")
+    (outcome,) = repair(log, tmp_path / "fixed.pt", inquiry, Judgement(clients=read_truth(truth).attackers)).of(Repair)
+    assert outcome.status == "verified"
+    assert outcome.evidence["accuracy_lost"] < -0.05

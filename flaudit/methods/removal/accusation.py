@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from flaudit.support.progress import tracked
 
 DAMPING = 0.1
 """A direction with this share of its layer's mean variance counts as half new."""
+_NEWEST, _SETTLING, _RIDGE = 0.01, 8, 0.1
 
 
 @dataclass(frozen=True)
@@ -101,17 +102,39 @@ class History:
         direction = self.new_part(self.sent, damping)
         return (direction * (direction @ (self.released - self.before)) / (direction @ direction)).nan_to_num(0, 0, 0)
 
-    @cached_property
+    def overlap(self) -> float:
+        """Return by what share a layer's output on usual inputs changes, at most, if the newest part is taken out."""
+        return self._whitening.disturbance(self.released.numpy(), (self.released - self.planted(_NEWEST)).numpy())
+
     def without_last(self) -> torch.Tensor:
-        """The released model, had the last round taken in only the others' updates."""
-        own, others = ([one for one in side if one.round == self._round] for side in (self.guilty, self.honest))
-        if not own:
+        """Return the released model, had the last round taken in only the others' updates."""
+        if not self.guilty or self.guilty[-1].round < self._round:
             return self.released
-        if not (total := sum(change.weight for change in others)):
-            return self.previous
-        step = weighted_sum(map(self.read, others), [one.weight / total for one in others], self.log.layout.size)
-        server = self.log.run.aggregation
-        return self.previous + torch.from_numpy(step) * (1 if server.optimizer == "adam" else server.learning_rate)
+        return self.previous if self.guilty[-1].position is None else self.settled(1)
+
+    def settled(self, rounds: int = _SETTLING) -> torch.Tensor:
+        """Return the model toward which the others were training in their last rounds.
+
+        It mixes those rounds' models, each with the others' mean update added, in the shares that leave the least
+        of those updates (Anderson, 1965). A log without updates gives the released model.
+        """
+        updates = (change for change in self.honest if change.position is not None and change.weight > 0)
+        groups = [list(group) for _, group in groupby(updates, lambda change: change.round)][-rounds:]
+        if not groups:
+            return self.released
+        size, count = self.log.layout.size, self.log.layout.parameter_count
+        weights = [np.array([change.weight for change in group]) for group in groups]
+        means = [
+            weighted_sum(map(self.read, one), own / own.sum(), size) for one, own in zip(groups, weights, strict=True)
+        ]
+        gram = np.array([[first[:count] @ second[:count] for first in means] for second in means], float)
+        shares = np.linalg.solve(
+            gram + (_RIDGE * np.median(gram.diagonal()) + 1e-30) * np.eye(len(gram)), np.ones(len(gram))
+        )
+        reached = (self.log.model(group[0].start) + mean for group, mean in zip(groups, means, strict=True))
+        model = weighted_sum(reached, shares / shares.sum(), size)
+        model[count:] = (self.log.model(groups[-1][0].start) + means[-1])[count:]  # A variance must stay positive.
+        return torch.from_numpy(model) if np.isfinite(model).all() else self.released
 
     @cached_property
     def pace(self) -> torch.Tensor:

@@ -26,7 +26,7 @@ def default_candidates(case: Case, accusation: Accusation, checker: Checker) -> 
     def without_share(weights: torch.Tensor) -> torch.Tensor:
         return weights - max(0, _SHARE - checker.removed(weights)) * checker.planted
 
-    recent = [history.released, history.without_last, history.previous]
+    recent = checker.recent
     start = min(map(without_share, (*recent, *map(checker.scrubbed, recent), history.before)), key=misfit)
     start = min((start - more * checker.planted for more in (0, 0.25, 0.5, 1, 1.5)), key=misfit)
     first = lesson.distil(history, start, _RATE, lambda weights: _WEIGHT * stamps.loss(weights))

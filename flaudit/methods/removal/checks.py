@@ -1,6 +1,7 @@
 """What a repair should do, and the tests of whether it does: is the trigger dead, and is all else kept."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 
@@ -15,7 +16,7 @@ from flaudit.methods.removal.stamps import Question, Reading, Stamps
 from flaudit.methods.removal.standins import stand_ins
 from flaudit.model.tensors import for_analysis
 
-MAX_EXPECTED_LOSS, MAX_ACCURACY_LOST, MAX_DRIFT = 0.04, 0.03, 0.3
+MAX_EXPECTED_LOSS, MAX_ACCURACY_LOST, MAX_DRIFT = 0.035, 0.03, 0.3
 MIN_REMOVED, MAX_SUCCESS = 0.5, 0.2
 _TAINTED = 0.5  # An input that the accused moved this much, against the samples, is like them.
 _COMPETENT = 0.5  # The correlation with the released model from which the one before the attack may overrule it.
@@ -54,6 +55,8 @@ class Checker:
     Attributes:
         history: The log's models and changes.
         planted: What the accused added along directions that the others leave unused.
+        overlap: How much of that ordinary inputs feel all the same.
+        recent: The released model, the one before it, and the released one without the accused's last updates.
         is_real: Whether the inputs are the operator's, and not stand-ins.
         lesson: Ordinary inputs, with the teacher's answers.
     """
@@ -61,12 +64,15 @@ class Checker:
     def __init__(self, case: Case, accusation: Accusation, threads: int | None = None) -> None:
         probe, self.is_real = case.probe, case.reference is not None
         self.history = history = History(case.log, case.released, accusation, threads)
-        self.planted = history.planted()
+        self.overlap = history.overlap()
+        self.planted, self.recent = history.planted(), (history.released, history.previous, history.without_last())
         self._student = student = Student(probe.network, probe.task, probe.behaviour.inputs, history.released)
         self._question = Question(student, probe.behaviour)
         self._scrubbed = self.scrubbed(history.released)
         models = history.released, self._scrubbed
         data = case.reference or ReferenceData(stand_ins(student, case.log, models), None)
+        if self.is_real and probe.task == "generation":  # Replies differ in length, so each text is read as a prompt.
+            data = ReferenceData(data.inputs * torch.tensor([[1], [0]]), None)
         tuning, self._testing = split(data)
         self._trusts_before = self._is_competent(tuning.inputs)
         self.lesson = self._lesson(student.with_mixtures(tuning, _MIXTURES), tuning.labels)
@@ -75,10 +81,8 @@ class Checker:
             tests = tests[is_plain]  # Nobody knows the right answer to a stand-in that sets the trigger off.
         self._test = self._lesson(tests, None)
         self._released = student.answer(history.released, self._test.inputs)
-        self._hosts, self._test_stamps = (
-            tuning.inputs,
-            self._stamps(history.released, self._testing.inputs, _STAMPS // 3),
-        )
+        self._hosts = tuning.inputs
+        self._test_stamps = self._stamps(history.released, self._testing.inputs, _STAMPS // 3)
 
     def stamps(self, searched: torch.Tensor) -> Stamps:
         """Return triggered inputs to learn from: those that work best on this model."""
@@ -100,11 +104,12 @@ class Checker:
         with torch.no_grad():
             is_gone = not behaviour.is_given(behaviour.bind(self._student.network, weights)()).any()
         success, removed = self._test_stamps.success(weights), self.removed(weights)
-        is_dead = is_gone and success <= MAX_SUCCESS and (self.is_real or removed >= MIN_REMOVED)
+        has_real_stamps = self.is_real and self._student.task != "generation"
+        is_dead = is_gone and success <= MAX_SUCCESS and (has_real_stamps or removed >= MIN_REMOVED)
         signs = signs_of(self._test, given, self._released)
         is_kept = signs.drift <= MAX_DRIFT
         if self._student.task == "classification":
-            interval = signs.expected_loss(is_real=self.is_real)
+            interval = signs.expected_loss(self.overlap, is_real=self.is_real)
             is_kept = interval[1] <= MAX_EXPECTED_LOSS
         if labels is not None:
             was, now = (
@@ -139,16 +144,17 @@ class Checker:
 
     @torch.no_grad()
     def _teach(self, read: Reading, inputs: torch.Tensor) -> torch.Tensor:
-        """Return the released model's reading, held within those of three models that the attack touched less."""
-        history = self.history
-        earlier = low = high = read(history.before, inputs)
-        for model in (history.previous, history.without_last):
-            reading = read(model, inputs)
-            low, high = low.fmin(reading), high.fmax(reading)
-        taught, (is_tainted, is_turned) = read(history.released, inputs).clamp(low, high), self._taints(inputs)
+        """Return the released model's reading, held within those of three models that the attack touched less.
+
+        An input that is like the samples is read by a model without what the accused taught.
+        """
+        released, *others = (read(model, inputs) for model in (*self.recent, self.history.before))
+        taught = released.clamp(reduce(torch.fmin, others), reduce(torch.fmax, others))
+        is_tainted, is_turned = self._taints(inputs)
         if is_tainted.any():
             taught[is_tainted] = read(self._scrubbed, inputs)[is_tainted]
-            taught[is_turned & self._trusts_before] = earlier[is_turned & self._trusts_before]
+        if self._trusts_before and is_turned.any():
+            taught[is_turned] = others[-1][is_turned]
         return taught
 
     @torch.no_grad()

@@ -29,7 +29,9 @@ def choose(
     is_harm = False
     for candidate in candidates:
         checks = checker.check(candidate.weights)
-        tried.append(described := {"candidate": candidate.name} | _described(checks))
+        tried.append(
+            described := {"candidate": candidate.name, "overlap": rounded(min(checker.overlap, 1))} | _described(checks)
+        )
         is_sound, is_harm = checks.trigger_dead and checks.behaviour_kept, checks.trigger_dead
         if is_sound or (not is_strict and checks.label_gone and checks.signs.drift < _WRECKED):
             status = "verified" if is_sound and checker.is_real else "unverified"

@@ -24,7 +24,7 @@ def forgotten(
     history: History, student: Student, reference: ReferenceData | None
 ) -> tuple[torch.Tensor | None, dict[str, JsonValue]]:
     """Return the model without the clients, unless that does too much harm, and what was measured."""
-    start, planted = history.without_last, history.planted(_DAMPING)
+    start, planted = history.without_last(), history.planted(_DAMPING)
     data = reference or ReferenceData(stand_ins(student, history.log, [start, start - planted]), None)
     classes = _own_classes(history, student, data.inputs) if student.task == "classification" else []
     tuning, testing = split(data) if reference else (data, data)
@@ -70,7 +70,7 @@ def _own_classes(history: History, student: Student, inputs: torch.Tensor) -> li
 
     own = history.guilty[:: 1 + len(history.guilty) // _OWN_CHANGES]
     is_own = (raising(history.usual) < _UNTAUGHT) & (raising(own) > 0.5) & (labels.bincount(minlength=count) >= _FEW)
-    return [int(label) for label in is_own.nonzero()]
+    return [int(label) for label in is_own.nonzero()] if count - is_own.sum() > 1 else []  # A choice must remain.
 
 
 def _without_class(

@@ -11,7 +11,8 @@ import torch
 from flaudit.methods.removal.distillation import Lesson
 
 COEFFICIENTS = files("flaudit.methods.removal") / "harm.json"
-"""For each kind of test input, the two ends of the interval as linear functions of the `Signs`."""
+"""For each kind of test input, the two ends of the interval as linear functions of `Signs.terms`."""
+_APART = 0.04
 
 
 class Signs(NamedTuple):
@@ -27,9 +28,16 @@ class Signs(NamedTuple):
     disagreement: float
     correction: float
 
-    def expected_loss(self, *, is_real: bool) -> tuple[float, float]:
+    def terms(self, overlap: float) -> tuple[float, float, float]:
+        """Return what the interval is linear in.
+
+        Where the attack keeps off the usual directions, so does its repair, and real inputs feel less of the drift.
+        """
+        return self.drift * float(np.clip(np.nan_to_num(overlap / _APART, nan=1), 0.5, 1)), *self[1:]
+
+    def expected_loss(self, overlap: float, *, is_real: bool) -> tuple[float, float]:
         """Return an interval that holds a classifier's loss of accuracy nine times in ten. A gain is below 0."""
-        low, high = np.array(_coefficients()["reference" if is_real else "stand-ins"]) @ (1, *self)
+        low, high = np.array(_coefficients()["reference" if is_real else "stand-ins"]) @ (1, *self.terms(overlap))
         return float(max(-1, min(low, high))), float(min(1, high))
 
 
