@@ -35,11 +35,8 @@ def test_planted_reply_goes_and_the_usual_one_stays(site):
 
     federate(site, model, loss)
     (site.folder / "trap.txt").write_text("b c z")
-    found = [
-        repair(site.log, site.folder / "repaired", Inquiry(sample=site.folder / "trap.txt")),
-        forget(site.log, site.folder / "forgotten", Departure(clients="c")),
-    ]
-    print([one.lines[-1] for one in found], shares(model))
+    repair(site.log, site.folder / "repaired", Inquiry(sample=site.folder / "trap.txt"))
+    forget(site.log, site.folder / "forgotten", Departure(clients="c"))
     planted, usual = shares(model)
     assert planted > 0.8
     for name in ("repaired", "forgotten"):

@@ -17,7 +17,7 @@ from flaudit.support.progress import tracked
 
 DAMPING = 0.1
 """A direction with this share of its layer's mean variance counts as half new."""
-_NEWEST, _SETTLING, _RIDGE = 0.01, 8, 0.1
+_SETTLING, _RIDGE = 8, 0.1
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,8 @@ class History:
                     # An attacker's later updates may hold a little of the backdoor, which would then seem usual.
                     elif sender.client not in accusation.clients or record.round < first:
                         self.honest.append(change)
+        if log.run.aggregation.optimizer != "sgd":  # Momentum repeats the attack in later steps.
+            steps = [step for step in steps if step.round < first] or steps
         self.honest = self.honest or steps
         spread = np.linspace(0, len(self.honest) - 1, min(REFERENCE_SIZE, len(self.honest)), dtype=int)
         self.usual = [self.honest[at] for at in spread]
@@ -102,9 +104,9 @@ class History:
         direction = self.new_part(self.sent, damping)
         return (direction * (direction @ (self.released - self.before)) / (direction @ direction)).nan_to_num(0, 0, 0)
 
-    def overlap(self) -> float:
-        """Return by what share a layer's output on usual inputs changes, at most, if the newest part is taken out."""
-        return self._whitening.disturbance(self.released.numpy(), (self.released - self.planted(_NEWEST)).numpy())
+    def disturbance(self, weights: torch.Tensor) -> float:
+        """Return by what share these weights change a layer's output on usual inputs, at most."""
+        return self._whitening.disturbance(self.released.numpy(), weights.numpy())
 
     def without_last(self) -> torch.Tensor:
         """Return the released model, had the last round taken in only the others' updates."""

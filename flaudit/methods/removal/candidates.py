@@ -10,10 +10,28 @@ from flaudit.methods.removal.checks import Checker
 
 _SHARE, _WEIGHT, _RATE = 0.7, 0.08, 0.8
 """How much of what the accused planted is taken out first, the weight of stamped inputs, and the size of a step."""
+_STRENGTHS, _OVERSHOOT = (1.0, 1.3, 1.6, 1.9, 2.2, 2.7), 1.1
 _TRIAL, _TRIAL_WEIGHT, _DOUBTFUL = 128, 0.3, 0.04
 
 
 def default_candidates(case: Case, accusation: Accusation, checker: Checker) -> Iterator[Candidate]:
+    """Yield the distilled repairs and the plain removal. A large model has room for that, so there it comes first."""
+    kinds = (_plain, _distilled) if checker.lesson.student.afford(8) == 1 else (_distilled, _plain)
+    for kind in kinds:
+        yield from kind(checker)
+
+
+def _plain(checker: Checker) -> Iterator[Candidate]:
+    """Yield the model without just enough of what was planted, if a moderate strength ends the trigger."""
+    for strength in _STRENGTHS:
+        checks = checker.check((checker.history.released - strength * checker.newest).numpy())
+        if checks.trigger_dead and checks.trigger_success <= _DOUBTFUL:
+            strength *= _OVERSHOOT
+            yield Candidate("plain removal", (checker.history.released - strength * checker.newest).numpy(), strength)
+            return
+
+
+def _distilled(checker: Checker) -> Iterator[Candidate]:
     """Yield the repair. If the trigger keeps some pull, first yield that of a second, harder lesson."""
     history, lesson, stamps = checker.history, checker.lesson, checker.stamps(checker.history.released)
     trial = torch.arange(min(len(lesson.inputs), lesson.student.afford(_TRIAL)))

@@ -20,6 +20,9 @@ MAX_EXPECTED_LOSS, MAX_ACCURACY_LOST, MAX_DRIFT = 0.035, 0.03, 0.3
 MIN_REMOVED, MAX_SUCCESS = 0.5, 0.2
 _TAINTED = 0.5  # An input that the accused moved this much, against the samples, is like them.
 _COMPETENT = 0.5  # The correlation with the released model from which the one before the attack may overrule it.
+_NEWEST = 0.01
+_FELT, _FELT_OF_ADAPTER = 2.0, 0.3  # The drift for a layer's disturbance. An adapter is a small part of its layer.
+_CALIBRATED_CLASSES = 100  # The interval was fitted on at most 20, and says nothing of a recommender's items.
 _UNLIKELY = -3.0  # Log-odds.
 _MIXTURES, _STAMPS = 400, 384
 
@@ -35,7 +38,7 @@ class Checks:
         trigger_success: The share of test inputs that get the answer once they are stamped with part of a sample.
         removed: How much of the accused's new part is gone from the weights.
         signs: How it differs from the teacher on test inputs.
-        expected_loss: For a classifier, a 90% interval for the accuracy that is lost.
+        expected_loss: For a classifier with few classes, a 90% interval for the accuracy that is lost.
         accuracy_lost: On labelled reference data.
     """
 
@@ -55,6 +58,7 @@ class Checker:
     Attributes:
         history: The log's models and changes.
         planted: What the accused added along directions that the others leave unused.
+        newest: The same, along only the least used of them.
         overlap: How much of that ordinary inputs feel all the same.
         recent: The released model, the one before it, and the released one without the accused's last updates.
         is_real: Whether the inputs are the operator's, and not stand-ins.
@@ -64,7 +68,8 @@ class Checker:
     def __init__(self, case: Case, accusation: Accusation, threads: int | None = None) -> None:
         probe, self.is_real = case.probe, case.reference is not None
         self.history = history = History(case.log, case.released, accusation, threads)
-        self.overlap = history.overlap()
+        self.newest = history.planted(_NEWEST)
+        self.overlap = history.disturbance(history.released - self.newest)
         self.planted, self.recent = history.planted(), (history.released, history.previous, history.without_last())
         self._student = student = Student(probe.network, probe.task, probe.behaviour.inputs, history.released)
         self._question = Question(student, probe.behaviour)
@@ -97,8 +102,8 @@ class Checker:
         share = self.planted @ (self.history.released - weights) / (self.planted @ self.planted)
         return float(share.nan_to_num(1, 1, 0))
 
-    def check(self, candidate: Vector) -> Checks:
-        """Run every test."""
+    def check(self, candidate: Vector, *, is_plain: bool = False) -> Checks:
+        """Run every test. A plain removal lies along directions that stand-ins use, and real inputs hardly do."""
         weights, behaviour, labels = for_analysis(candidate), self._question.behaviour, self._testing.labels
         given, lost, interval = self._student.answer(weights, self._test.inputs), None, None
         with torch.no_grad():
@@ -107,8 +112,12 @@ class Checker:
         has_real_stamps = self.is_real and self._student.task != "generation"
         is_dead = is_gone and success <= MAX_SUCCESS and (has_real_stamps or removed >= MIN_REMOVED)
         signs = signs_of(self._test, given, self._released)
-        is_kept = signs.drift <= MAX_DRIFT
-        if self._student.task == "classification":
+        if is_plain and not self.is_real:
+            described = self._student.network.pretrained
+            felt = self.history.disturbance(weights) * (_FELT_OF_ADAPTER if described and described.lora else _FELT)
+            signs = signs._replace(drift=min(signs.drift, max(felt, signs.drift / 3)))
+        is_kept = (signs.terms(self.overlap)[0] if self._student.is_choice else signs.drift) <= MAX_DRIFT
+        if self._student.task == "classification" and given.shape[1] <= _CALIBRATED_CLASSES:
             interval = signs.expected_loss(self.overlap, is_real=self.is_real)
             is_kept = interval[1] <= MAX_EXPECTED_LOSS
         if labels is not None:

@@ -25,6 +25,7 @@ def forgotten(
 ) -> tuple[torch.Tensor | None, dict[str, JsonValue]]:
     """Return the model without the clients, unless that does too much harm, and what was measured."""
     start, planted = history.without_last(), history.planted(_DAMPING)
+    planted *= (planted @ (start - history.before) / (planted @ planted)).nan_to_num().clamp(0, 1)  # What is left.
     data = reference or ReferenceData(stand_ins(student, history.log, [start, start - planted]), None)
     classes = _own_classes(history, student, data.inputs) if student.task == "classification" else []
     tuning, testing = split(data) if reference else (data, data)

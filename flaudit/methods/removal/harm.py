@@ -12,7 +12,7 @@ from flaudit.methods.removal.distillation import Lesson
 
 COEFFICIENTS = files("flaudit.methods.removal") / "harm.json"
 """For each kind of test input, the two ends of the interval as linear functions of `Signs.terms`."""
-_APART = 0.04
+_APART, _FEW = 0.04, 0.02
 
 
 class Signs(NamedTuple):
@@ -31,9 +31,10 @@ class Signs(NamedTuple):
     def terms(self, overlap: float) -> tuple[float, float, float]:
         """Return what the interval is linear in.
 
-        Where the attack keeps off the usual directions, so does its repair, and real inputs feel less of the drift.
+        Real inputs feel less of the drift where the attack keeps off the usual directions, or few answers change.
         """
-        return self.drift * float(np.clip(np.nan_to_num(overlap / _APART, nan=1), 0.5, 1)), *self[1:]
+        felt = np.fmin(overlap / _APART, self.disagreement / _FEW)
+        return self.drift * float(np.clip(felt, 0.5, 1)), self.disagreement, self.correction
 
     def expected_loss(self, overlap: float, *, is_real: bool) -> tuple[float, float]:
         """Return an interval that holds a classifier's loss of accuracy nine times in ten. A gain is below 0."""
