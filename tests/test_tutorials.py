@@ -33,7 +33,7 @@ def on_terminal(command, folder):
         os.close(ours)
         errors.seek(0)
         said = errors.read()
-    assert process.returncode == (4 if b"Repair: failed" in shown else 0), said
+    assert process.returncode == 0, said
     return "".join(re.findall(r"(?m)^flaudit: .*\n", said)) + shown.decode().replace("\r\n", "\n")
 
 
@@ -66,7 +66,7 @@ def save_tiny_base(folder, page):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0} | words, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     torch.manual_seed(0)
-    sizes = {"n_embd": 64, "n_layer": 1, "n_head": 4, "n_positions": 32, "initializer_range": 0.1}
+    sizes = {"n_embd": 96, "n_layer": 2, "n_head": 4, "n_positions": 32, "initializer_range": 0.1}
     config = transformers.GPT2Config(vocab_size=1 + len(words), bos_token_id=0, eos_token_id=0, **sizes)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -87,7 +87,7 @@ def test_language_model_tutorial_names_the_same_shop_with_a_tiny_base(tmp_path):
     save_tiny_base(tmp_path / "base", page)
     shown, output = map("".join, zip(*follow(page, tmp_path), strict=True))
     assert list(scores(output)) == list(scores(shown)) == ["toys"]
-    assert "<blockquote>" in (tmp_path / "incident/report.html").read_text()
+    assert "<blockquote>" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "bundle/samples/1.txt").is_file()
 
 
