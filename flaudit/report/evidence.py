@@ -38,6 +38,7 @@ _CHECKS = {
     "trigger_success": ("Trigger success", "The share of test inputs that a part of the sample still turns."),
     "removed": ("Removed", "How much of what these updates put into the weights is gone. It can exceed 100%."),
     "drift": ("Drift", "How far the outputs on test inputs move, as a share of their usual spread."),
+    "overlap": ("Overlap", "How much ordinary inputs feel of what these updates put into the weights."),
     "disagreement": ("Answers changed", "The share of test inputs whose answer changes."),
     "agreement": ("Answers kept", "The share of test inputs that keep their answer."),
     "accuracy_lost": ("Accuracy lost", "On your labelled reference data. Below 0 is a gain."),
