@@ -14,6 +14,7 @@ from flaudit.support.wording import counted, spans
 if TYPE_CHECKING:
     from flaudit.stages.stealth import Visibility
 
+_LIMITS = "These checks accuse and clear nobody. Honest clients stand out in them too. flaudit screen looks for cheats."
 _PEERS = {"all": "all rounds", "same-rounds": "the suspects' rounds"}
 
 
@@ -57,7 +58,7 @@ def summarise(visibility: "Visibility") -> Iterator[str]:
     ]
     if rows:
         yield from ["", *table([("Similarity", "Others from", "Others", "Suspects", "p-value"), *rows])]
-    for note in [*visibility.notes, "These checks accuse and clear nobody. Honest clients stand out in them too."]:
+    for note in [*visibility.notes, _LIMITS]:
         yield from ["", *textwrap.wrap(note, 100)]
 
 

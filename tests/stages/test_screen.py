@@ -1,6 +1,7 @@
 """Screening a log without a sample."""
 
 import json
+import pickle
 import re
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 
 from flaudit.errors import InsufficientEvidenceError, RuleError, UsageError
 from flaudit.findings.schema import Alert, Caution, Verdict
+from flaudit.methods.screening import history
 from flaudit.methods.screening.alerts import is_untargeted
 from flaudit.methods.screening.history import History
 from flaudit.methods.screening.originality import structure_of
@@ -20,7 +22,8 @@ from flaudit.methods.screening.rivals import RIVALS
 from flaudit.methods.screening.settings import Screening
 from flaudit.roundlog import RoundLog, create_log
 from flaudit.roundlog.writer import Preamble
-from flaudit.scan.profiles import profiles_of
+from flaudit.scan.profiles import _Profiler, profiles_of
+from flaudit.scan.rows import parts_of, stretches_of
 from flaudit.simulation.run import simulate
 from flaudit.simulation.settings import Attack, Federation, Server
 from flaudit.stages.attribution import attribute
@@ -112,6 +115,20 @@ def test_growing_log_is_read_once_and_gives_fresh_findings(run, tmp_path, monkey
         file.write(b"evil")
     with pytest.raises(RuleError, match="altered"):
         screen(log)
+
+
+def test_large_round_is_cut_up_and_its_cheats_are_still_found(run, monkeypatch):
+    log, attackers = run("free-rider-replay")
+    monkeypatch.setattr(history, "_MAX_PEERS", 9)
+    with RoundLog(log) as opened:
+        assert History(profiles_of(opened, None, 1, None)).groups[:2] == [slice(0, 5), slice(5, 10)]
+    assert named(screen(log)) == {(client, "free-rider") for client in attackers}
+
+
+def test_copy_for_a_worker_gives_the_same_rows(run):
+    with RoundLog(run("none")[0]) as log:
+        profiler, part = _Profiler(log), next(parts_of(stretches_of(log, 10)[3:]))
+        assert pickle.loads(pickle.dumps(profiler)).rows_of(part).tobytes() == profiler.rows_of(part).tobytes()
 
 
 def rewritten(source, target, change):

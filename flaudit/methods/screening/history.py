@@ -16,7 +16,7 @@ from flaudit.scan.profiles import Profiles
 MIN_PEERS = 3
 """A round with fewer updates is joined with the next."""
 _SPELL = 32  # Updates.
-_BLOCK = 256  # Updates that are compared with the others at once, so that memory stays linear.
+_MAX_PEERS = 512  # A larger round is cut up, so that neither time nor memory grows with its square.
 _USUAL_INPUTS = 512
 _FEW = 64
 _RARE = 0.3  # No input counts as having less than this share of the mean energy.
@@ -78,7 +78,8 @@ class History:
         edges = [0]
         for end in np.unique(self.rounds, return_counts=True)[1].cumsum().tolist():
             edges += [end] * (end - edges[-1] >= MIN_PEERS and len(self) - end >= MIN_PEERS)
-        return [slice(*pair) for pair in pairwise([*edges, len(self)])]
+        cuts = (np.linspace(*pair, 2 + (pair[1] - pair[0] - 1) // _MAX_PEERS) for pair in pairwise([*edges, len(self)]))
+        return [slice(*pair) for points in cuts for pair in pairwise(points.astype(np.int64).tolist())]
 
     @cached_property
     @np.errstate(all="ignore")  # What cannot be compared becomes NaN.
@@ -135,13 +136,11 @@ class History:
 
     def _neighbours(self, before: slice, group: slice) -> Indices:
         places = np.arange(before.start, group.stop)
-        sketches, nearest = self.column("sketch", places), []
+        sketches = self.column("sketch", places)
         directions = np.nan_to_num(sketches / np.linalg.norm(sketches, axis=1, keepdims=True))
-        for first in range(group.start - before.start, len(places), _BLOCK):
-            block = slice(first, first + _BLOCK)
-            is_own = self.senders[places[block], None] == self.senders[places]
-            nearest.append(np.where(is_own, -2, directions[block] @ directions.T).argmax(axis=1))
-        return places[np.concatenate(nearest)]
+        is_own = self.senders[group, None] == self.senders[places]
+        nearest: Indices = np.where(is_own, -2, directions[group.start - before.start :] @ directions.T).argmax(axis=1)
+        return places[nearest]
 
 
 def places_by(keys: Indices) -> list[Indices]:
