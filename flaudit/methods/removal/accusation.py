@@ -164,6 +164,6 @@ class History:
                 is_linear = change.position is not None and server.optimizer != "adam"
                 yield change.weight * (server.lasting_gain(self._round - change.round) if is_linear else 1)
 
-        server, vectors = self.log.run.aggregation, map(self.read, self.guilty)
-        vectors = tracked(vectors, "summing their updates", len(self.guilty))
+        server = self.log.run.aggregation
+        vectors = tracked(map(self.read, self.guilty), "summing their updates", len(self.guilty))
         return torch.from_numpy(weighted_sum(vectors, gains(), self.log.layout.size))

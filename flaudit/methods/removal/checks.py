@@ -185,9 +185,8 @@ class Checker:
             [self._student.answer(model, inputs) for model in (self.history.released, self.history.before)]
         )
         answers = answers - answers.mean(dim=2, keepdim=True) * self._student.is_choice
-        return bool(
-            torch.cosine_similarity(*(answers - answers.mean(dim=1, keepdim=True)).flatten(1), dim=0) > _COMPETENT
-        )
+        now, then = (answers - answers.mean(dim=1, keepdim=True)).flatten(1)
+        return bool(torch.cosine_similarity(now, then, dim=0) > _COMPETENT)
 
 
 def split(data: ReferenceData) -> tuple[ReferenceData, ReferenceData]:
