@@ -20,7 +20,7 @@ from flaudit.roundlog.writer import Preamble
 from flaudit.stages.attribution import ensure_attribution
 from flaudit.stages.casefile import CaseFile, open_case
 from flaudit.stages.settings import Inquiry, Judgement
-from flaudit.stages.triage import open_cases, scanned
+from flaudit.stages.triage import scanned_cases
 
 Result = dict[str, Any]
 
@@ -66,9 +66,8 @@ def traces(
                 np.save(sample := folder / f"{at}.npy", question["sample"])
             shared = {"released": released, "cache_dir": folder, "threads": archive.threads, "trust_scale": True}
             inquiries.append(Inquiry(**question | shared | {"sample": sample}))
-        with open_cases(log, inquiries) as cases:
-            cases[0].scanning.has_pushes = False
-            yield from (case.trace for case in scanned(cases) if isinstance(case, CaseFile))
+        cases = scanned_cases(log, inquiries, with_pushes=False)
+        yield from (case.trace for case in cases if isinstance(case, CaseFile))
 
 
 def tracing_result(case: CaseFile, incident: Incident) -> Result:

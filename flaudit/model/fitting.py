@@ -12,7 +12,7 @@ from flaudit.model.export import analysis_copy, manifest_of
 from flaudit.model.factory import build_module
 from flaudit.model.interpreter import Tensors, check_machine
 from flaudit.model.logits import logits_among
-from flaudit.roundlog import RoundLog
+from flaudit.roundlog import Layout, RoundLog
 from flaudit.roundlog.schema import Tensor
 from flaudit.roundlog.tensor_names import Match, match_tensors
 
@@ -56,6 +56,14 @@ def module_function(
     given = {own.tied_to or own.name for held in match.values() for own in held}
     absent = [tensor.name for tensor in tensors if (tensor.tied_to or tensor.name) not in given]
     return forward, bool(locally_trained(tensors, absent))
+
+
+def unflattened(built: nn.Module, factory: str, log: RoundLog) -> Layout:
+    """Return the layout of the module's tensors within a log's flat vector, or else the log's own."""
+    if len(log.run.tensors) > 1:
+        return log.layout
+    (held,) = _fitted(log.run.tensors, unwrapped(built), factory).values()
+    return Layout([Tensor(name=tensor.name, shape=tensor.shape, dtype="float32") for tensor in held])
 
 
 def locally_trained(tensors: Sequence[Tensor], absent: Collection[str]) -> list[str]:

@@ -12,7 +12,7 @@ from flaudit.aggregation import Vector
 from flaudit.errors import FlauditError, InsufficientEvidenceError, InvalidInputError, RuleError, UsageError
 from flaudit.model.devices import device_named
 from flaudit.model.factory import build_module
-from flaudit.model.fitting import module_function
+from flaudit.model.fitting import module_function, unflattened
 from flaudit.model.huggingface import check_installed
 from flaudit.model.huggingface.widening import widened
 from flaudit.model.interpreter import GraphFunction, Tensors
@@ -51,6 +51,7 @@ class Network:
     Attributes:
         source: Where the model's logits are. The first run finds out, since a log may not know its inputs' shape.
         supplied: Whether `factory` gave buffers or normalisation layers that the log lacks, as under FedBN.
+        unflattened: The log's layout, but with the tensors of `factory` in place of one flat vector.
 
     Raises:
         InsufficientEvidenceError: There is neither a graph nor a factory.
@@ -60,7 +61,7 @@ class Network:
     def __init__(self, log: RoundLog, factory: str | None = None, device: str = "cpu", base: str | None = None) -> None:
         self.layout, self.factory, self.device, self.base = log.layout, factory, device_named(device), base
         self.pretrained, self.parts = log.run.pretrained, log.run.input and log.run.input.parts
-        self.supplied = False
+        self.supplied, self.unflattened = False, log.layout
         keep_freed_memory()
         self._function: Callable[[Tensors, torch.Tensor], torch.Tensor]
         if self.pretrained is not None:
@@ -74,6 +75,7 @@ class Network:
         elif factory is not None:
             module = build_module(factory)
             self._function, self.supplied = module_function(module, factory, log, self.device)
+            self.unflattened = unflattened(module, factory, log)
             is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in module.modules())
         elif log.run.graph is not None:
             self._function = GraphFunction(log.run.graph, log.constants(), self.device)

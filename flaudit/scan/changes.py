@@ -13,7 +13,7 @@ from flaudit.scan.rows import Scan, Stretch
 Numbers = NDArray[np.float64]
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
-_Entry = tuple[int, int, int, int, float, float]
+_Entry = tuple[int, int, int, int, float]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,6 @@ class Changes:
         rounds: Its round; for a step, the last one.
         senders: Its sender's place among the clients. All steps have sender 0.
         earlier_rows: For a step, the row of the step before it.
-        weights: How much of it is in the released model; for a rejected update, how much would have been.
         repeats: The share of that earlier step that the server's momentum repeated in this one.
             That part is left out, so that an attack does not implicate later rounds.
     """
@@ -38,7 +37,6 @@ class Changes:
     rounds: Indices
     senders: Indices
     earlier_rows: Indices
-    weights: Numbers
     repeats: Numbers
 
     def __len__(self) -> int:
@@ -64,16 +62,13 @@ class Changes:
 
 def updates_of(scan: Scan) -> Changes:
     """Return the stored updates."""
-    log, server, usable = scan.log, scan.log.run.aggregation, _is_usable(scan)
+    usable = _is_usable(scan)
     senders: dict[str, int] = {}
 
     def entries() -> Iterator[_Entry]:
         for row, number, _, sender in scan.updates():
-            weight = abs(sender.weight) if sender.weight else 1 / len(log.rounds[number].participants or ())
-            # Adam's steps have about the length of an update, whatever its learning rate.
-            gain = 1.0 if server.optimizer == "adam" else server.lasting_gain(scan.released - number)
             if usable[row]:
-                yield row, number, senders.setdefault(sender.client, len(senders)), row, weight * gain, 0.0
+                yield row, number, senders.setdefault(sender.client, len(senders)), row, 0.0
 
     return _changes(scan, entries(), senders)
 
@@ -87,7 +82,7 @@ def steps_of(scan: Scan) -> Changes:
         repeat = momentum if usable[earlier.row] and follows else 0.0
         if usable[stretch.row]:
             earlier_row = earlier.row if repeat else stretch.row
-            entries.append((stretch.row, stretch.after, 0, earlier_row, (1 - repeat) ** -0.5, repeat))
+            entries.append((stretch.row, stretch.after, 0, earlier_row, repeat))
     return _changes(scan, entries, ())
 
 
@@ -109,6 +104,6 @@ def _is_usable(scan: Scan) -> Mask:
 
 
 def _changes(scan: Scan, entries: Iterable[_Entry], clients: Iterable[str]) -> Changes:
-    table = np.fromiter(entries, np.dtype((np.float64, 6))).T
+    table = np.fromiter(entries, np.dtype((np.float64, 5))).T
     rows, rounds, senders, earlier_rows = table[:4].astype(np.int64)
-    return Changes(scan, list(clients), rows, rounds, senders, earlier_rows, table[4].copy(), table[5].copy())
+    return Changes(scan, list(clients), rows, rounds, senders, earlier_rows, table[4].copy())

@@ -105,7 +105,7 @@ def _begin(question: Question, log: RoundLog) -> Vector:
     file, gradient = question.file, question.probe.gradient()
     head = np.zeros(1, file.row_type)
     with np.errstate(over="ignore", invalid="ignore"):
-        head["influence"] = [length(gradient[span]) for span in layers_of(log.layout)]
+        head["influence"] = [sum(length(gradient[span]) for span in spans) for spans in layers_of(log.layout)]
         head["effect"] = gradient.sum(dtype=np.float64)
     if not (
         file.has(slice(0, 1)) and all((file.rows[name][0] == head[name]).all() for name in ("influence", "effect"))

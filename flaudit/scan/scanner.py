@@ -45,7 +45,9 @@ class Scanner:
         self._base = network.base
         self._behaviours, self._types = [probe.behaviour for probe in probes], (size_type(log), answer_type(log))
         self._sketch, layers = CountSketch(self._count, log.digest), layers_of(log.layout)
-        self._scales = [norm**-2 if (norm := length(released[span])) else 0.0 for span in layers]
+        norms = [math.hypot(*(length(released[span]) for span in spans)) for spans in layers]
+        # Biases of different layers have different units, so they count in a length only if there is nothing else.
+        self._scales = [norm**-2 if norm else 0.0 for norm in [*norms[:-1], norms[-1] * (len(norms) == 1)]]
         self._cuts = [list(_within(piece, layers)) for piece in self._sketch.spans]
         self._models: dict[int, tuple[Vector, Callable[[], object], _Runs]] = {}
 
@@ -88,9 +90,10 @@ class Scanner:
         """Return each product, layer by layer, and fill in the sizes. Pieces stay in the cache, as memory is slow."""
         products = np.zeros((len(directions), len(changes), len(self._scales)))
         for at, (span, cuts) in enumerate(zip(self._sketch.spans, self._cuts, strict=True)):
+            scaled = [(self._scales[layer], cut) for layer, cut in cuts if self._scales[layer]]
             for row, change in () if sizes is None else zip(sizes, changes, strict=True):
                 row["norm"] = math.hypot(row["norm"], length(change[span]))
-                row["relative_norm"] += sum(self._scales[layer] * length(change[cut]) ** 2 for layer, cut in cuts)
+                row["relative_norm"] += sum(scale * length(change[cut]) ** 2 for scale, cut in scaled)
                 row["sketch"] += self._sketch.of_piece(at, change[span])
             for layer, cut in cuts:  # Exact, since a sketch's noise would drown it. `@` would keep Python's lock.
                 pieces = [change[cut] for change in changes]
@@ -150,8 +153,8 @@ class Scanner:
         return network
 
 
-def _within(piece: slice, layers: Sequence[slice]) -> Iterator[tuple[int, slice]]:
+def _within(piece: slice, layers: Sequence[Sequence[slice]]) -> Iterator[tuple[int, slice]]:
     """Yield the number of each layer that reaches into a piece, and that part of it."""
-    for layer, span in enumerate(layers):
-        if span.start < piece.stop and piece.start < span.stop:
+    for layer, spans in enumerate(layers):
+        for span in (span for span in spans if span.start < piece.stop and piece.start < span.stop):
             yield layer, slice(max(span.start, piece.start), min(span.stop, piece.stop))

@@ -55,9 +55,12 @@ def matrices_of(layout: Layout) -> Iterator[tuple[slice, int]]:
             yield layout.spans[tensor.name], tensor.shape[tensor.shape[0] == 1 and len(tensor.shape) > 2]
 
 
-def layers_of(layout: Layout) -> list[slice]:
-    """Return where the layers lie whose influence is measured: the matrices or, in a model without any, all of it."""
-    return [span for span, _ in matrices_of(layout)] or [slice(0, layout.parameter_count)]
+def layers_of(layout: Layout) -> list[list[slice]]:
+    """Return where each layer lies whose influence is measured. All but the last are matrices; that is the rest."""
+    matrices = [span for span, _ in matrices_of(layout)]
+    starts, stops = [0, *(span.stop for span in matrices)], [*(span.start for span in matrices), layout.parameter_count]
+    rest = [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
+    return [*([span] for span in matrices), rest]
 
 
 def _signs(rng: np.random.Generator, count: int) -> Vector:

@@ -101,6 +101,8 @@ class CaseFile:
     def close(self) -> None:
         """Stop the case's threads, and release its scan's files."""
         self._held.close()
+        for mapped in ("trace", "scan", "scan_file"):  # A mapping holds its file open for as long as it lives.
+            vars(self).pop(mapped, None)
 
     @cached_property
     def batches(self) -> dict[str, AnyArray]:
@@ -208,7 +210,7 @@ class CaseFile:
         step = self.findings.step("similarity")
         # The stream's factory only names the scan. Only the command line's is ever imported.
         factory = self.inquiry.model or (step.params.get("model") if step and not self.is_new_question else None)
-        return self.scanning.file_for([*samples, factory, *self.claim.key])
+        return self._held.enter_context(closing(self.scanning.file_for([*samples, factory, *self.claim.key])))
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from flaudit.roundlog.oddities import oddities_of
 from flaudit.roundlog.replay import Replayed
 from flaudit.roundlog.schema import LOCAL_TENSORS
 from flaudit.scan.rows import Scan
+from flaudit.scan.sketch import matrices_of
 
 
 def missing_seal(log: RoundLog) -> Iterator[Skipped]:
@@ -40,7 +41,7 @@ def unjudged(scan: Scan) -> Iterator[Skipped]:
             yield Skipped(reason="non-finite-update", detail=detail, round=number, client=sender.client)
         else:
             yield Skipped(
-                reason="zero-update", detail="The update changes nothing.", round=number, client=sender.client
+                reason="zero-update", detail="The update changes no parameter.", round=number, client=sender.client
             )
     for stretch in scan.stretches[1:]:
         if not scan.is_measurable[stretch.row]:
@@ -63,6 +64,12 @@ def evidence_cautions(
             "The order of the tensors in the log's flat vectors is unconfirmed; convert it with --model and --example."
         )
         yield Caution(text=text)
+    if not any(matrices_of(log.layout)):
+        text = (
+            "The log names no weight matrix, so its layers cannot be told apart, and an attack shows less. "
+            "If it holds flat vectors, converting them with --model and --example would settle it."
+        )
+        yield Caution(text=text, forbids_clearing=True)
     if trusts_scale:
         yield Caution(text="The samples' scale was not checked, as --trust-scale asks.")
     if has_own_tensors or LOCAL_TENSORS in log.run.source:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _ROUNDS_AHEAD = 1000
 _GRADIENT_VALUES = 2**28  # One pass asks as many questions as have so many values in their gradients.
+_AT_ONCE = 40  # Each holds two files open.
 _SMALL_VALUES, _SMALL_ROWS = 2**20, 20_000
 
 
@@ -44,7 +45,7 @@ class Scanning:
         values = sum(tensor.size for tensor in log.layout.tensors)
         self.is_small = values <= _SMALL_VALUES and self._rows.stop <= _SMALL_ROWS and log.run.pretrained is None
         self.has_pushes = inquiry.all_pushes or self.is_small
-        self.at_once = max(1, _GRADIENT_VALUES // log.layout.size)
+        self.at_once = max(1, min(_AT_ONCE, _GRADIENT_VALUES // log.layout.size))
 
     def close(self) -> None:
         """Stop the threads, and release the files."""
@@ -52,10 +53,10 @@ class Scanning:
             self._ahead.close()
 
     def file_for(self, question: Sequence[object]) -> RowFile:
-        """Open the rows of whatever a question identifies."""
+        """Open the rows of whatever a question identifies. The caller closes the file."""
         identity = [*self._identity, calibration().version, *question]
         folder = folder_for(self._log, self._inquiry.cache_dir)
-        return self._held.enter_context(closing(RowFile(folder, identity, answer_type(self._log), self._rows.stop)))
+        return RowFile(folder, identity, answer_type(self._log), self._rows.stop)
 
     def is_finished(self, file: RowFile) -> bool:
         """Return whether a question's scan is whole."""
@@ -71,8 +72,11 @@ class Scanning:
         from flaudit.scan.filling import Question, fill_scan
 
         log, inquiry, survey = self._log, self._inquiry, survey_of(self._stretches)
+        layout = asked[0][0].network.unflattened
         methods = [
-            Directions(Scan(log, survey, self._sizes.rows, file.rows), inquiry.threads, is_alone=len(asked) == 1)
+            Directions(
+                Scan(log, survey, self._sizes.rows, file.rows), layout, inquiry.threads, is_alone=len(asked) == 1
+            )
             for _, file in asked
         ]
         questions = [Question(*pair, method.whitened) for pair, method in zip(asked, methods, strict=True)]

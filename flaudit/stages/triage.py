@@ -1,18 +1,22 @@
 """Many unrelated samples: a verdict for each, from as few passes over the log as memory allows."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from flaudit.errors import FlauditError, InsufficientEvidenceError, InvalidInputError, RuleError, UsageError
 from flaudit.findings import Findings
 from flaudit.stages.attribution import ensure_attribution
-from flaudit.stages.casefile import CaseFile
+from flaudit.stages.casefile import CaseFile, open_case
 from flaudit.stages.settings import DEFAULT_ALPHA, MAX_SAMPLES, Inquiry, Judgement
 from flaudit.stages.similarity import check_label, samples_of
-from flaudit.stages.source import is_log, open_source
+from flaudit.stages.source import is_log
 from flaudit.support.options import refuse_idle
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Triage:
 def triage(log: Path | str, inquiry: Inquiry, judgement: Judgement = Judgement()) -> Triage:
     """Judge each file of `inquiry.sample` on its own. The rest of the inquiry holds for all of them.
 
-    A sample that cannot be judged does not stop the others. A fault of the log or of the options does.
+    A sample that cannot be judged does not stop the others. A missing file, or a fault of the log, does.
     """
     refuse_idle(inquiry, judgement)
     if judgement.rounds is not None or judgement.clients is not None:
@@ -61,42 +65,55 @@ def triage(log: Path | str, inquiry: Inquiry, judgement: Judgement = Judgement()
         raise UsageError(f"triage takes 1 to {MAX_SAMPLES} samples, each with --sample, not {len(inquiry.sample)}")
     if not is_log(Path(log)) and Path(log).exists():
         raise UsageError(f"triage takes a log, and {log} is none")
-    outcomes: list[Findings | FlauditError] = []
-    with open_cases(Path(log), [replace(inquiry, sample=[path]) for path in inquiry.sample]) as cases:
-        for case in scanned(cases):
-            if isinstance(case, CaseFile):
-                ensure_attribution(case, judgement)
-            outcomes.append(case.findings if isinstance(case, CaseFile) else case)
+    inquiries = [replace(inquiry, sample=[path]) for path in inquiry.sample]
+    with closing(scanned_cases(Path(log), inquiries)) as cases:
+        outcomes = [
+            _attempt(partial(_findings_of, case, judgement)) if isinstance(case, CaseFile) else case for case in cases
+        ]
     return Triage(inquiry.sample, outcomes, judgement.alpha or DEFAULT_ALPHA)
 
 
-@contextmanager
-def open_cases(path: Path, inquiries: Sequence[Inquiry]) -> Iterator[list[CaseFile]]:
-    """Yield a case for each inquiry. They may differ only in their samples, and in what is said of those."""
-    findings, log = open_source(path, inquiries[0].log, accept_edited=inquiries[0].accept_edited)
-    with log, ExitStack() as stack:
-        first = stack.enter_context(closing(CaseFile(findings, log, inquiries[0])))
-        yield [first, *(stack.enter_context(closing(CaseFile(findings, log, other, first))) for other in inquiries[1:])]
+def scanned_cases(
+    path: Path, inquiries: Sequence[Inquiry], *, with_pushes: bool = True
+) -> Generator[CaseFile | FlauditError, None, None]:
+    """Yield each inquiry's case with a finished scan, or else the fault of its sample.
+
+    The inquiries may differ only in their samples, and in what is said of those. A case is closed when the next one
+    is asked for. Without `with_pushes`, not even a small model is run for each update.
+    """
+    with open_case(path, inquiries[0]) as first:
+        cases = [CaseFile(first.findings, first.log, inquiry, first) for inquiry in inquiries]
+        scanning, _ = first.scanning, first.network
+        scanning.has_pushes &= with_pushes
+        for at in range(0, len(cases), scanning.at_once):
+            with ExitStack() as stack:
+                group = [stack.enter_context(closing(case)) for case in cases[at : at + scanning.at_once]]
+                checked = [_attempt(partial(_checked, case)) for case in group]
+                # Equal files with the same claim share one scan.
+                ready = {(*case.samples, *case.claim.key): case for case in checked if isinstance(case, CaseFile)}
+                if unfinished := [case for case in ready.values() if not scanning.is_finished(case.scan_file)]:
+                    scanning.fill([(case.probe, case.scan_file) for case in unfinished])
+                if ready:
+                    _ = scanning.replayed  # Its errors are the log's, whatever their class.
+                for case, outcome in zip(group, checked, strict=True):
+                    yield outcome
+                    case.close()
 
 
-def scanned(cases: Sequence[CaseFile]) -> Iterator[CaseFile | FlauditError]:
-    """Yield each case once its scan is finished, or else the fault of its sample."""
-    scanning, _ = cases[0].scanning, cases[0].network
-    for at in range(0, len(cases), scanning.at_once):
-        checked = list(map(_checked, cases[at : at + scanning.at_once]))
-        # Equal files with the same claim share one scan.
-        ready = {(*case.samples, *case.claim.key): case for case in checked if isinstance(case, CaseFile)}
-        unfinished = [case for case in ready.values() if not scanning.is_finished(case.scan_file)]
-        if unfinished:
-            scanning.fill([(case.probe, case.scan_file) for case in unfinished])
-        yield from checked
+def _checked(case: CaseFile) -> CaseFile:
+    check_label(case, list(samples_of(case)))
+    return case
 
 
-def _checked(case: CaseFile) -> CaseFile | FlauditError:
+def _findings_of(case: CaseFile, judgement: Judgement) -> Findings:
+    ensure_attribution(case, judgement)
+    return case.findings
+
+
+def _attempt(work: Callable[[], Result]) -> Result | FlauditError:
     try:
-        check_label(case, list(samples_of(case)))
-    except RuleError:
+        return work()
+    except RuleError:  # The log's fault, and so every sample's.
         raise
     except (InsufficientEvidenceError, InvalidInputError) as error:
         return error
-    return case

@@ -184,6 +184,16 @@ def test_attackers_shots_are_dated():
     assert (accused(measured), measured.rounds[shots].tolist()) == ({ATTACKER}, [14, 17, 20])
 
 
+def test_one_honest_update_at_five_times_the_learning_rate_is_not_accused():
+    measured = measurements(attacks=False)
+    at = np.flatnonzero(measured.senders == OTHER)[14]
+    measured.influence[at] = 5 * np.quantile(measured.influence, 0.9, axis=0)
+    measured.lengths[:] = np.random.default_rng(0).lognormal(0, 0.01, len(measured.lengths))
+    measured.lengths[at] = 5
+    assert measured.z[at] > 8
+    assert accused(measured) == set()
+
+
 def test_long_log_of_chance_alone_accuses_nobody():
     rng, places = np.random.default_rng(0), np.arange(200_000)
     influence, lengths = rng.standard_t(4, (len(places), 1)).repeat(3, axis=1), rng.lognormal(0, 0.1, len(places))

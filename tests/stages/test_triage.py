@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from flaudit.findings import Findings, read_findings
 from flaudit.roundlog import RoundLog
 from flaudit.stages.attribution import attribute
 from flaudit.stages.settings import Inquiry
-from flaudit.stages.triage import Triage, triage
+from flaudit.stages.triage import Triage, scanned_cases, triage
 
 
 @pytest.fixture
@@ -81,3 +82,14 @@ def test_command_saves_each_stream_and_says_what_to_expect(incident, samples, tm
     gated = bash(f"{asked} --json --fail-on-findings", tmp_path)
     assert gated.returncode == 10
     assert [row["verdict"] for row in json.loads(gated.stdout)["samples"]][::2] == ["backdoor", None]
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs Linux")
+def test_open_files_do_not_grow_with_the_samples(incident, tmp_path, monkeypatch):
+    monkeypatch.setattr("flaudit.stages.scanning._AT_ONCE", 2)
+    for at, values in enumerate(load_dataset("digits").test.inputs[:6]):
+        np.save(tmp_path / f"{at}.npy", values)
+    inquiries = [Inquiry(sample=path, released=10, cache_dir=tmp_path / "cache") for path in tmp_path.glob("*.npy")]
+    counts = [len(os.listdir("/proc/self/fd")) for case in scanned_cases(incident.log, inquiries) if case.trace.updates]  # noqa: PTH208
+    assert len(counts) == 6
+    assert counts[-2:] == counts[:2]

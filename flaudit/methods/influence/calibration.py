@@ -13,7 +13,7 @@ from flaudit.methods.influence.statistic import Measurements
 from flaudit.scan.changes import Mask, Numbers
 from flaudit.support.records import Record
 
-METHOD = 3
+METHOD = 4
 """Raise it whenever the scan or the statistic changes its numbers."""
 MAX_ALPHA = 0.1
 FILE_NAME = "calibration.json"

@@ -14,9 +14,11 @@ from flaudit.methods.influence.statistic import (
 )
 from flaudit.methods.influence.tracing import measurements_of
 from flaudit.model.workers import worker_pool
+from flaudit.roundlog import Layout
 from flaudit.scan.cache import RowFile
 from flaudit.scan.changes import Changes, Indices, Numbers, evenly, steps_of, updates_of
 from flaudit.scan.rows import COMPARED, Scan
+from flaudit.scan.sketch import layers_of
 from flaudit.scan.whitening import REFERENCE_SIZE, Whitening
 
 _COMPARED = 256
@@ -28,19 +30,23 @@ class Directions:
 
     Args:
         survey: Some stretches of the scan. Their rows need not be filled until a direction is asked for.
+        layout: Where the model's matrices lie.
         threads: How many to use.
         is_alone: Whether no other question is asked, so that there is room to keep what is usual.
     """
 
-    def __init__(self, survey: Scan, threads: int | None, *, is_alone: bool) -> None:
-        self._survey, self._threads, self._is_alone = survey, threads, is_alone
+    def __init__(self, survey: Scan, layout: Layout, threads: int | None, *, is_alone: bool) -> None:
+        self._survey, self._layout, self._threads, self._is_alone = survey, layout, threads, is_alone
         self._kept: Whitening | None = None
 
     def whitened(self, gradient: Vector) -> Vector:
         """Return the whitened gradient. A direction of average use keeps about its length."""
         whitening = self._whitening()
         self._kept = whitening if self._is_alone else None
-        return whitening.new_part(gradient, DAMPING) / np.float32(DAMPING)
+        direction = whitening.new_part(gradient, DAMPING) / np.float32(DAMPING)
+        for span in layers_of(self._layout)[-1]:  # Biases and scales have no inputs that could be rare.
+            direction[span] = gradient[span]
+        return direction
 
     def add_resemblance(self, file: RowFile, scan: Scan) -> None:
         """Finish a scan in which every change has its influence. Without a suspect, there is nobody to resemble."""
@@ -80,7 +86,7 @@ class Directions:
             effects = changes.column("effect") / measurements_of(changes).pace
             order = np.lexsort((effects, changes.rounds))  # Not the order in which the clients happen to be listed.
             reference = evenly(order[least_helping(effects, changes.senders)[order]], REFERENCE_SIZE)
-        return Whitening(changes.scan.log.layout, map(changes.vector, reference.tolist()), self._threads)
+        return Whitening(self._layout, map(changes.vector, reference.tolist()), self._threads)
 
 
 def _products(updates: Changes, places: Indices, direction: Vector) -> Numbers:

@@ -33,7 +33,8 @@ class Measurements:
         rounds: Each change's round.
         senders: Its sender, numbered from 0.
         lengths: Its length.
-        influence: Its product with the whitened gradient of the answer's log-odds, with a column for each layer.
+        influence: Its product with the whitened gradient of the answer's log-odds, with a column for each matrix,
+            and a last one for all other parameters.
         resemblance: How like the leading suspect's updates it is along new directions, in standard deviations.
         log_odds: The answer's log-odds in each stored model, up to the released one.
     """
@@ -76,11 +77,14 @@ class Measurements:
 
     @cached_property
     def surprises(self) -> Numbers:
-        """How much longer each change is, in standard deviations, than both its round's and its sender's usual one."""
+        """How much longer each change is, in standard deviations, than both its round's and its sender's usual one.
+
+        Length alone raises z too. So it counts only as far as the change would stand out at its usual length.
+        """
         lengths, senders = np.log(self.lengths / quantile_by(self.lengths, self.peers, 0.5)[self.peers]), self.senders
-        usual, middle = (quantile_by(lengths, senders, share)[senders] for share in (_USUAL, 0.5))
-        own = (lengths - usual) / (np.quantile(abs(lengths - middle), 1 - _USUAL) + _LEAST_SPREAD)
-        surprises: Numbers = np.minimum(own, standardised(lengths))
+        excess, deviation = (lengths - quantile_by(lengths, senders, share)[senders] for share in (_USUAL, 0.5))
+        own = excess / (np.quantile(abs(deviation), 1 - _USUAL) + _LEAST_SPREAD)
+        surprises: Numbers = np.min([own, standardised(lengths), self.z / np.exp(excess.clip(min=0))], axis=0)
         return surprises
 
     @cached_property
@@ -105,7 +109,7 @@ class Measurements:
             "usual": 1 + usual.clip(min=0),
             "surprise": 1 + self.surprises[self.strongest].clip(min=0),
             "climb": np.full(len(usual), 1 + largest_step(odds.clip(min=_REMOTE))),
-            "depth": np.full(len(usual), float(min(_DEEP, self.influence.shape[1]))),
+            "depth": np.full(len(usual), float(np.clip(self.influence.shape[1] - 1, 1, _DEEP))),
             "chances": np.full(len(usual), float(len(self.z))),
         }
 

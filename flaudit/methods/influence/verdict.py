@@ -13,7 +13,8 @@ from flaudit.support.records import rounded
 
 DOUBT, BLIND_DOUBT = 0.05, 0.5
 """A p-value up to these is never `no-evidence`. The second is for steps, in which a slow attack can hide."""
-_MIN_ROUNDS = 4
+_MIN_ROUNDS, _MIN_CLIENTS = 4, 3
+_LEAP = 6.0  # Log-odds. Fewer than 1 in 200 ordinary errors climb so far.
 _SURE = 4.6  # Log-odds: 99%. A pretrained model makes ordinary errors too, but seldom so surely.
 
 
@@ -48,9 +49,16 @@ def _doubts(trace: Trace, strongest: Analysis, alpha: float) -> Iterator[str]:
             "Some updates taught this answer unusually much, but honest training sometimes does so too. "
             "More trapped samples (--sample), or an audit of the clients' data, would settle it."
         )
+    if strongest.measured.factors["climb"][0] > 1 + _LEAP:
+        yield (
+            "No update stands out, but the model learned this answer far more abruptly than it learns ordinary errors. "
+            "That can happen through buffers, which the method cannot trace, or if most clients attack."
+        )
     first = trace.scan.stretches[0].after
     if trace.scan.released - first < _MIN_ROUNDS:
         yield "The log has too few rounds to show what honest training looks like. More rounds would settle it."
+    if 0 < len(strongest.changes.clients) < _MIN_CLIENTS:
+        yield f"With fewer than {_MIN_CLIENTS} clients, there is no majority to show what honest training looks like."
     if strongest.measured.log_odds[0] > (0.0 if first else _SURE):
         yield (
             f"The first stored model, of round {first}, already gives this answer. "
