@@ -141,7 +141,8 @@ class _Reader:
         self._trained = [tensor.name for tensor in held if tensor.role == "parameter" and not tensor.tied_to]
         norms = [layer for layer in self._module.modules() if getattr(layer, "track_running_stats", False)]
         for layer in norms:  # Training normalised by the batch.
-            layer.running_mean = layer.running_var = None
+            for name in ("running_mean", "running_var"):
+                layer.register_buffer(name, None)
         self.can_train = len(inputs) > 1 or not norms
 
     def read(self, vector: torch.Tensor, order: _Order) -> Named:

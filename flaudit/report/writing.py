@@ -191,13 +191,14 @@ def _figures(facts: Facts, case: CaseFile | None, naming: Naming) -> tuple[list[
 
     of_sample = [] if case is None else [*pictures(case, naming, is_backdoor=outcome_of(facts.findings) == "backdoor")]
     panels = [*of_sample[:1], *charts(facts, naming), *of_sample[1:]]
-    blocks = [panel.picture() if isinstance(panel, Chart) else panel for panel in panels]
+    blocks: list[Block] = [panel.picture() if isinstance(panel, Chart) else panel for panel in panels]
     return blocks[: len(of_sample[:1])], blocks[len(of_sample[:1]) :]
 
 
 def named_files(findings: Findings) -> list[Path]:
     """Return the log, the samples and the models that a stream names."""
-    named = [record.path for record in (*findings.ever(Sample), *findings.ever(Repair), *findings.ever(Erasure))]
+    records: list[Sample | Repair | Erasure] = [*findings.ever(Sample), *findings.ever(Repair), *findings.ever(Erasure)]
+    named = [record.path for record in records]
     return [Path(path) for path in (findings.header.log.path, *named) if path]
 
 

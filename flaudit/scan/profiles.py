@@ -142,7 +142,8 @@ class _Profiler:
         matrix = self._largest.of(update)
         energies = np.einsum("ij,ij->i" if self._largest.is_table else "ij,ij->j", matrix, matrix)
         folded: Vector = np.bincount(np.arange(len(energies)) % BUCKETS, energies).astype(np.float32)
-        return np.nan_to_num(folded / folded.mean())
+        folded /= folded.mean()
+        return np.nan_to_num(folded, copy=False)
 
     def _balance(self, update: Vector, start: Vector) -> tuple[float, float]:
         """Return the size and the cosine of the update's first-order effect on the balance, against its second-order.
@@ -162,9 +163,10 @@ class _Profiler:
         return size / length(incoming + outgoing), -(first @ second) / (size * length(second))
 
     def _sides(self, vector: Vector) -> Iterator[Vector]:
-        before, after = self._pair or ()
-        yield before.of(vector)[:_UNITS]
-        yield after.of(vector).reshape(after.rows, before.rows, -1)[:, :_UNITS]
+        if self._pair is not None:
+            before, after = self._pair
+            yield before.of(vector)[:_UNITS]
+            yield after.of(vector).reshape(after.rows, before.rows, -1)[:, :_UNITS]
 
     @cached_property
     def _log(self) -> RoundLog:

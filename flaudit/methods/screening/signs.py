@@ -85,13 +85,15 @@ class Signs:
         """How hard it fights the model's answers. Merely noisy labels shrink the whole last layer instead."""
         longer = self._departures(np.log(self._norms), 0.15)[1].clip(max=4)
         against = self._departures(-self._agreement, 0.05)[1].clip(max=3)
-        return longer + 2 * against + 10 * (self._agreement + 0.25).clip(max=0)
+        contradiction: Numbers = longer + 2 * against + 10 * (self._agreement + 0.25).clip(max=0)
+        return contradiction
 
     @property
     def inflation(self) -> Numbers:
         """How far its claimed weight exceeds its peers', beyond what the more steps on more data would show."""
         claims = np.log(self.history.claims)
-        return (claims - self._usual(claims, 0.4) - 3 * self.length.clip(min=-0.3)).clip(-_EXTREME, _EXTREME)
+        excess: Numbers = claims - self._usual(claims, 0.4) - 3 * self.length.clip(min=-0.3)
+        return excess.clip(-_EXTREME, _EXTREME)
 
     @property
     def excursion(self) -> Numbers:
