@@ -5,6 +5,7 @@ Its record is built from a list of allowed facts, so nothing reaches it by being
 
 import hashlib
 from collections.abc import Iterator
+from decimal import ROUND_CEILING, Context
 from pathlib import Path
 from statistics import fmean
 from typing import Final, Literal
@@ -64,7 +65,11 @@ class Disclosure(Record):
     is_by_attendance: bool
     behaviour: str
     released: RoundNumber | None = None
+    samples: dict[Sha256, str] = Field(default_factory=dict)
+    """The names of the sample files in the bundle, by their digests."""
     cautions: tuple[str, ...]
+    is_rounded: bool
+    """Whether the score and the p-value are rounded up to one digit, since another suspect's score can set them."""
     score: float
     p_value: float | None = None
     rounds: tuple[RoundNumber, ...]
@@ -83,7 +88,7 @@ def findings_sha256(findings: Findings) -> str:
     return digest.hexdigest()
 
 
-def disclosure_of(findings: Findings, log: RoundLog, client: str) -> Disclosure:
+def disclosure_of(findings: Findings, log: RoundLog, client: str, *, with_sample: bool) -> Disclosure:
     """Return the record for one client, or refuse if the findings do not accuse it."""
     is_attack = findings.verdict is not None and findings.verdict.verdict == "backdoor"
     own = next((one for one in findings.accused if one.client == client), None)
@@ -94,18 +99,23 @@ def disclosure_of(findings: Findings, log: RoundLog, client: str) -> Disclosure:
     method = {name: params.get(name) for name in ("method", "alpha", "calibration", "flaudit")}
     pushes = {one.round: one.push for one in findings.each(Push) if one.client == client}
     label = f" That label is {samples[0].class_name or samples[0].label}." if samples and not samples[0].task else ""
+    is_by_attendance = own.evidence.get("basis") == "co-occurrence"
+    is_rounded = method["method"] == "default" and not is_by_attendance
+    shown = _rounded_up if is_rounded else float
     return Disclosure(
         client=client,
         log_digest=log.digest,
         findings_sha256=findings_sha256(findings),
         is_edited=bool(findings.of(Edited)),
         method={name: value for name, value in method.items() if isinstance(value, str | float)},
-        is_by_attendance=own.evidence.get("basis") == "co-occurrence",
+        is_by_attendance=is_by_attendance,
         behaviour=tested(samples) + label,
         released=samples[0].released if samples else None,
+        samples=_sample_names(samples) if with_sample else {},
         cautions=tuple(unlisted_cautions(findings)),
-        score=own.score,
-        p_value=own.p_value,
+        is_rounded=is_rounded,
+        score=shown(own.score),
+        p_value=own.p_value and shown(own.p_value),
         rounds=own.rounds,
         others=() if method["method"] == "analyst" else _grouped(findings),
         tensors=tuple(vector_spans(log)),
@@ -161,7 +171,7 @@ def validate_bundle(
 
     Args:
         folder: The bundle.
-        expect: The bundle's digest or the log's, as kept elsewhere.
+        expect: The bundle's digest or the log's, as kept elsewhere. Nothing but the former covers the page.
         log: The log, which must hold exactly these entries of the client.
         findings: The findings, which must give exactly this record. They name the log, unless it has moved.
 
@@ -178,12 +188,7 @@ def validate_bundle(
         record = Disclosure.from_json(_read(folder / RECORD))
     except ValidationError as error:
         raise InvalidInputError(f"{folder / RECORD} is malformed: {first_problem(error)}") from error
-    files = {path.relative_to(folder).as_posix(): path for path in folder.glob("updates/*.safetensors")}
-    for entry in record.sent:
-        if entry.update and _vector_sha256(files.get(entry.file or ""), record.tensors) != entry.update.sha256:
-            raise InvalidInputError(
-                f"the bundle was altered: the update of round {entry.round} does not match its digest"
-            )
+    _check_files(folder, record, sums)
     digest = f"sha256:{hashlib.sha256(sums).hexdigest()}"
     if expect is not None and f"sha256:{expect.strip().lower().removeprefix('sha256:')}" not in (
         digest,
@@ -197,6 +202,23 @@ def validate_bundle(
     return record, digest
 
 
+def _check_files(folder: Path, record: Disclosure, sums: bytes) -> None:
+    """Hold the files against the record, since anyone can write new sums."""
+    digests = {line[66:]: line[:64] for line in sums.decode().split("\n")[:-1]}
+    updates = [entry.file for entry in record.sent if entry.update and entry.file]
+    if odd := digests.keys() ^ {RECORD, PAGE, *updates, *record.samples.values()}:
+        raise InvalidInputError(f"the bundle was altered: {min(odd)!r} is missing or does not belong in it")
+    for digest, name in record.samples.items():
+        if digests[name] != digest or not name.startswith("samples/"):
+            raise InvalidInputError(f"the bundle was altered: {name!r} is not the sample")
+    files = {path.relative_to(folder).as_posix(): path for path in folder.glob("updates/*.safetensors")}
+    for entry in record.sent:
+        if entry.update and _vector_sha256(files.get(entry.file or ""), record.tensors) != entry.update.sha256:
+            raise InvalidInputError(
+                f"the bundle was altered: the update of round {entry.round} does not match its digest"
+            )
+
+
 def _check_against(record: Disclosure, source: Path, moved_log: Path | None, *, has_findings: bool) -> None:
     findings, log = open_source(source, moved_log, accept_edited=False)
     with log:
@@ -207,9 +229,24 @@ def _check_against(record: Disclosure, source: Path, moved_log: Path | None, *, 
         if has_findings and findings_sha256(findings) != record.findings_sha256:
             raise InvalidInputError(f"{source} does not hold the findings that the bundle is about")
         if has_findings and (
-            record.client not in findings.flagged_clients or disclosure_of(findings, log, record.client) != record
+            record.client not in findings.flagged_clients
+            or disclosure_of(findings, log, record.client, with_sample=bool(record.samples)) != record
         ):
             raise InvalidInputError(f"the bundle was altered: {source} says otherwise of its client")
+
+
+def _rounded_up(value: float) -> float:
+    """Up, so that a score stays above the threshold and a p-value stays a bound."""
+    return float(Context(prec=1, rounding=ROUND_CEILING).create_decimal(str(value)))
+
+
+def _sample_names(samples: list[Sample]) -> dict[str, str]:
+    """A sample's own name may say where it came from."""
+    suffixes = {one.sha256: Path(one.path).suffix for one in samples}
+    return {
+        digest: f"samples/{number}{suffix * suffix[1:].isalnum()}"
+        for number, (digest, suffix) in enumerate(suffixes.items(), 1)
+    }
 
 
 def _grouped(findings: Findings) -> tuple[float, ...]:

@@ -28,7 +28,8 @@ from flaudit.support.wording import spans
 
 _MAX_LISTED = 200
 _CAN_CHECK = [
-    "That no file here was changed. The command below also prints the bundle's digest, which the operator can confirm.",
+    "That no file here was changed. Get the bundle's digest from the operator, separately from this folder, and give "
+    "it to the command below. Only that digest covers this page: whoever changes a file can also rewrite SHA256SUMS.",
     "That the log holds what you sent. Each file in updates/ should equal the model that you sent in that round minus "
     "the model that you had received, up to rounding. A server that weighted a tensor apart from the rest stores it "
     "scaled, and one that ignored it stores zeros.",
@@ -37,9 +38,14 @@ _CAN_CHECK = [
 _NEEDS_AN_EXPERT = [
     "That these updates are in the log with this digest, and that none of yours is left out. The log's digest covers "
     "every client's entries, so it cannot be recomputed from yours alone.",
-    "Your scores and the p-value, since they compare your updates with everyone else's. The expert checks the bundle "
-    "against the operator's files as below, and then runs the commands in the operator's report.",
+    "Your scores and the p-value, since they compare your updates with everyone else's. The command below checks "
+    "bundle.json against the operator's files, but not this page. The expert then runs the commands in the report.",
 ]
+_RESEMBLANCE = (
+    "Resemblance to another suspect can set a score. If a client's updates are like the leading suspect's, its score "
+    "can rise as far as that suspect's, even if they are weaker. So that no such score is given away, every bundle "
+    "has its score and its p-value rounded up to one significant digit."
+)
 
 
 def disclose(source: Source, output: Path | str, settings: Disclosing, *, force: bool = False) -> str:
@@ -55,14 +61,14 @@ def disclose(source: Source, output: Path | str, settings: Disclosing, *, force:
         raise UsageError("--client must name the accused client")
     findings, log = open_source(source, settings.log, accept_edited=settings.accept_edited)
     with log:
-        record = bundle.disclosure_of(findings, log, str(settings.client))
+        record = bundle.disclosure_of(findings, log, str(settings.client), with_sample=settings.with_sample)
         check_outputs([Path(output)], [log.path, path_of(source), *named_files(findings)], force=force)
         with publishing(Path(output)) as folder:
             (folder / "updates").mkdir(parents=True)
             _write_updates(folder, log, record.client)
             samples = findings.of(Sample) * settings.with_sample
-            files = _copy_samples(folder, samples)
-            page = _page(record, findings, [(files[sample.sha256], sample) for sample in samples])
+            _copy_samples(folder, samples, record.samples)
+            page = _page(record, findings, [(record.samples[sample.sha256], sample) for sample in samples])
             byline = f"For client {record.client} \N{MIDDLE DOT} Log {record.log_digest}"
             (folder / bundle.PAGE).write_bytes(lay_out("The evidence about your updates", byline, page, "html"))
             (folder / bundle.RECORD).write_text(record.model_dump_json(exclude_none=True, indent=1) + "\n", "utf-8")
@@ -78,16 +84,12 @@ def _write_updates(folder: Path, log: RoundLog, client: str) -> None:
             save_file({name: vector[span].reshape(shapes[name]) for name, span in places.items()}, folder / entry.file)
 
 
-def _copy_samples(folder: Path, samples: list[Sample]) -> dict[str, str]:
-    """Return each copy's name, by its digest. A sample's own name may say where it came from."""
-    files = {}
-    for number, (digest, path) in enumerate({one.sha256: Path(one.path) for one in samples}.items(), 1):
+def _copy_samples(folder: Path, samples: list[Sample], files: dict[str, str]) -> None:
+    for digest, path in {one.sha256: Path(one.path) for one in samples}.items():
         if not path.is_file() or file_sha256(path) != digest:
             raise InvalidInputError(f"the sample {path} has moved or changed since the findings were made")
-        files[digest] = f"samples/{number}{path.suffix if path.suffix[1:].isalnum() else ''}"
         (folder / "samples").mkdir(exist_ok=True)
         (folder / files[digest]).write_bytes(path.read_bytes())
-    return files
 
 
 def _page(record: Disclosure, findings: Findings, samples: list[tuple[str, Sample]]) -> Iterator[Block]:
@@ -100,7 +102,8 @@ def _page(record: Disclosure, findings: Findings, samples: list[tuple[str, Sampl
             "damaging the model" if outcome_of(findings) == "damage" else "an answer of the model that is under inquiry"
         )
         what = "attendance" if record.is_by_attendance else "updates"
-        text = f"An analysis links your {what} in rounds {rounds} to {deed}. That is statistical evidence."
+        what += f" in rounds {rounds}" * bool(rounds)
+        text = f"An analysis links your {what} to {deed}. That is statistical evidence."
         text += " It does not show intent: wrong labels, a bug or a hijacked account can look the same."
         yield Banner("Your account stands out in an investigation", text, "inconclusive")
     notes = ["An analyst chose the rounds that were searched."] * ("rounds" in named_by_analyst(findings))
@@ -119,7 +122,7 @@ def _page(record: Disclosure, findings: Findings, samples: list[tuple[str, Sampl
     yield Heading("What you can check yourself")
     yield Items(_CAN_CHECK)
     yield Paragraph("In this folder:")
-    yield Code([f"flaudit validate . --expect {record.log_digest}"])
+    yield Code(["flaudit validate . --expect BUNDLE_DIGEST"])
     yield Heading("What needs a neutral expert with the whole log")
     yield Items(_NEEDS_AN_EXPERT)
     yield Paragraph(f"The findings have the SHA-256 digest {record.findings_sha256}.")
@@ -135,7 +138,8 @@ def _standing(record: Disclosure, findings: Findings) -> Iterator[Block]:
     if record.p_value is not None:
         rarity = f"An innocent client scored as high in {how_often(record.p_value)} simulated investigations."
         rarity += " That is not the probability that you are innocent."
-    yield Paragraph(f"Your score is {plain_score(record.score)}. {rarity}")
+    yield Paragraph(f"Your score is {'at most ' * record.is_rounded}{plain_score(record.score)}. {rarity}")
+    yield from [Paragraph(_RESEMBLANCE)] * record.is_rounded
     note = f"Each grey dot is the mean score of {bundle.GROUP} or more clients who are not accused."
     note = note if record.others else "Too few other clients took part for their scores to be shown anonymously."
     chart = standing({"You": record.score}, record.others, errors, threshold_of(findings), note)
@@ -160,9 +164,8 @@ def _updates(record: Disclosure) -> Iterator[Block]:
         )
     yield Heading("Your updates")
     yield Table({"Round": 7, "Status": 12, "Score": 8, "Push": 8, "SHA-256 of the values": 65}, rows)
-    yield Paragraph(
-        "The rounds in question are red. An update's score says how far it stands out from the others; near 0 is "
-        "usual. Its push is how far it moves the model toward the answer, in logits or the like. "
-        f"All of your rounds are in {bundle.RECORD}.",
-        "note",
-    )
+    note = "The rounds in question are red. " * bool(record.rounds) + (
+        "An update's score says how far it stands out from the others; near 0 is usual. Its push is how far it moves "
+        "the model toward the answer, in logits or the like. "
+    ) * bool(judged)
+    yield Paragraph(f"{note}All of your rounds are in {bundle.RECORD}.", "note")

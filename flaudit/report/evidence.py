@@ -10,7 +10,7 @@ from flaudit.methods.influence.meanings import MEANINGS, SUMMARY
 from flaudit.report.blocks import Block, Cell, Heading, Items, Paragraph, Table
 from flaudit.report.content import Incident
 from flaudit.report.opening import PAGE_ROWS, alerts_table
-from flaudit.report.outcome import MAX_NAMES, MAX_ROWS, Outcome, expected_loss, how_often, plain_score
+from flaudit.report.outcome import MAX_NAMES, MAX_ROWS, expected_loss, how_often, plain_score
 from flaudit.report.yardstick import STANDING
 from flaudit.support.wording import counted, listed, spans
 
@@ -25,12 +25,6 @@ _FOR_AN_ATTACK = [
     "More inputs with the same wrong answer, investigated together, make a stronger case.",
     "An audit finds poisoned data at a client, or the log proves to be incomplete.",
 ]
-_WOULD_CHANGE: dict[Outcome, list[str]] = {
-    "backdoor": _AGAINST_AN_ATTACK,
-    "damage": _AGAINST_AN_ATTACK,
-    "inconclusive": _FOR_AN_ATTACK,
-    "no-evidence": _FOR_AN_ATTACK,
-}
 _CHECKS = {
     "label_gone": ("Answer gone", "Whether the sample no longer gets the answer under inquiry."),
     "trigger_dead": ("Trigger dead", "Whether the trigger has also lost its effect on other inputs."),
@@ -62,11 +56,12 @@ def evidence_part(incident: Incident, figures: Sequence[Block]) -> Iterator[Bloc
     if incident.alerts[PAGE_ROWS:]:
         yield Heading("Further leads", 3)
         yield from alerts_table(incident.alerts[PAGE_ROWS:], MAX_ROWS)
-    if incident.outcome in ("backdoor", "damage"):
+    accuses = incident.outcome in ("backdoor", "damage") or any(one.basis != "analyst" for one in incident.suspects)
+    if accuses:
         yield from _explanations(incident)
-    if incident.outcome in _WOULD_CHANGE:
+    if accuses or incident.outcome in ("inconclusive", "no-evidence"):
         yield Heading("What would change the conclusion", 3)
-        yield Items(_WOULD_CHANGE[incident.outcome])
+        yield Items(_AGAINST_AN_ATTACK if accuses else _FOR_AN_ATTACK)
     yield from _likeness(incident)
     if incident.repair:
         yield from _repair(incident.repair, incident)
@@ -111,12 +106,13 @@ def _numbers(incident: Incident) -> Iterator[Block]:
         yield Paragraph(SUMMARY)
     if rows:
         yield Table({"Number": 16, "Value": 10, "What it means": 74}, rows)
-    if incident.likeness:
+    if incident.likeness and numbers.keys() & MEANINGS:
         yield Paragraph("The numbers after the p-value are the factors of the highest score.", "note")
 
 
 def _explanations(incident: Incident) -> Iterator[Block]:
-    suspects, p_value = incident.suspects, incident.evidence.get("p_value")
+    suspects = incident.suspects
+    p_value = incident.evidence.get("p_value", min((one.p_value for one in suspects if one.p_value), default=None))
     flagged, attended = sum(len(one.rounds) for one in suspects), sum(one.rounds_attended for one in suspects)
     chance = "This method records no rate of error."
     if p_value is not None:
@@ -124,9 +120,7 @@ def _explanations(incident: Incident) -> Iterator[Block]:
     own = "No errors of this model were compared; --reference does that."
     if incident.controls:
         own = f"{counted(incident.controls, 'error')} of this model were compared too."
-    record = f"The suspects were flagged in {flagged:,} of the {attended:,} times that they took part. " * bool(
-        suspects
-    )
+    record = f"The suspects were flagged in {flagged:,} of the {attended:,} times that they took part. " * bool(flagged)
     rows: list[list[str | Cell]] = [
         ["It is an ordinary error", _OPEN if p_value is None else _TESTED, f"{chance} {own}"],
         [
@@ -134,7 +128,13 @@ def _explanations(incident: Incident) -> Iterator[Block]:
             _PARTLY if incident.likeness else _OPEN,
             record
             + "The calibration includes honest clients whose data differs widely. " * bool(incident.likeness)
-            + "A client whose data is unlike all others', or changed at that time, can still stand out.",
+            + "A client whose data is unlike all others' can still stand out.",
+        ],
+        [
+            "An honest client's data changed",
+            _OPEN,
+            "This is a known false alarm. An honest site that begins to contribute data of a new style during the run "
+            "can look like an attacker. Ask each suspect whether its data changed, and when.",
         ],
         [
             "The log is faulty",
@@ -153,7 +153,8 @@ def _explanations(incident: Incident) -> Iterator[Block]:
 
 
 def _likeness(incident: Incident) -> Iterator[Block]:
-    if not incident.likeness and "threshold" not in incident.evidence:
+    is_default = all(one.basis in ("updates", "co-occurrence") for one in incident.suspects)
+    if not incident.likeness and not (is_default and "threshold" in incident.evidence):
         return
     yield Heading("Is this log like the calibrated ones?", 3)
     if not incident.likeness:

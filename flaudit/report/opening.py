@@ -124,12 +124,15 @@ def _question(incident: Incident, shown: Sequence[Block]) -> Iterator[Block]:
 
 def _answer_to_attack(report: Report) -> Iterator[str]:
     incident = report.incident
-    withdraw = "If the analyst's decision stands, withdraw" if incident.named_by_analyst else "Withdraw"
+    withdraw, suspend = (
+        f"If the analyst's decision stands, {verb}" if incident.named_by_analyst else verb.capitalize()
+        for verb in ("withdraw", "suspend")
+    )
     for lineage in (lineage for lineage in report.lineages if lineage.cause == "backdoor"):
         sent = f" The log has them sent to {counted(len(lineage.recipients), 'client')}." if lineage.recipients else ""
         yield f"{withdraw} every model from round {lineage.first_round} on.{sent}"
     if incident.suspects:
-        yield "Suspend the accounts above, and hear their owners. flaudit disclose gives each its own evidence."
+        yield f"{suspend} the accounts above. Hear their owners: flaudit disclose gives each its own evidence."
     if incident.repair and incident.repair.status in _REPAIR_ADVICE:
         yield f"{_REPAIR_ADVICE[incident.repair.status]} {expected_loss(incident.repair)}".strip()
     else:
@@ -163,6 +166,7 @@ def _who_and_when(incident: Incident) -> Iterator[Block]:
 
 def _suspect_row(suspect: Suspect) -> list[str | Cell]:
     notes = [f"{len(suspect.rounds):,} of the {counted(suspect.rounds_attended, 'round')} that it took part in"]
+    notes = notes if suspect.rounds else ["The method names no rounds"]
     notes += [f"rejected by the server in {spans(suspect.rejected_rounds, MAX_NAMES)}"] * bool(suspect.rejected_rounds)
     if suspect.basis == "analyst":
         sure = Cell("The analyst's decision", ["flaudit has not tested it"])

@@ -17,7 +17,7 @@ STANDING = (
 
 def likeness_of(findings: Findings, log: RoundLog) -> list[Likeness]:
     """Return the log's sizes, up to the released model, beside those of the calibrated federations."""
-    if not _is_current(findings, "detect-rounds") or not (samples := findings.of(Sample)):
+    if not _is_current(findings) or not (samples := findings.of(Sample)):
         return []
     sizes = {
         "clients": len(attendance_of(log, samples[0].released).sent),
@@ -30,7 +30,7 @@ def likeness_of(findings: Findings, log: RoundLog) -> list[Likeness]:
 def innocent_scores(findings: Findings) -> Sequence[float]:
     """Return the highest client score for each ordinary error of the calibration, if the findings' scores compare."""
     by_updates = any(findings.each(UpdateFinding)) and not any("basis" in one.evidence for one in findings.accused)
-    return calibration().updates.nulls["clean"] if by_updates and _is_current(findings, "attribute") else ()
+    return calibration().updates.nulls["clean"] if by_updates and _is_current(findings) else ()
 
 
 def threshold_of(findings: Findings) -> float | None:
@@ -39,6 +39,7 @@ def threshold_of(findings: Findings) -> float | None:
     return threshold if isinstance(threshold, float) and innocent_scores(findings) else None
 
 
-def _is_current(findings: Findings, command: str) -> bool:
-    step = findings.step(command)
+def _is_current(findings: Findings) -> bool:
+    """The last stage counts, since another method or an analyst may have named the clients."""
+    step = findings.step("attribute") or findings.step("detect-rounds")
     return step is not None and step.params.get("calibration") == calibration().version

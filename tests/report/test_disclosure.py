@@ -172,6 +172,56 @@ def test_forgery_with_new_sums_fails_against_its_source(bundle, case, tmp_path, 
             validate_bundle(copy, **options)
 
 
+def test_new_sums_hide_no_added_or_missing_file_and_only_the_bundles_digest_covers_the_page(bundle, tmp_path):
+    for at, name in enumerate(["more.html", "updates/round-99.safetensors", "samples/1.txt", "index.html"]):
+        path = (copy := Path(shutil.copytree(bundle, tmp_path / str(at)))) / name
+        path.parent.mkdir(exist_ok=True)
+        path.unlink() if path.exists() else path.touch()
+        (copy / "SHA256SUMS").write_bytes(sums_of(copy))
+        with pytest.raises(InvalidInputError, match=f"{name}' is missing or does not belong"):
+            validate_bundle(copy)
+    page = (bundle / "index.html").read_text()
+    assert "--expect BUNDLE_DIGEST" in page
+    (copy / "index.html").write_text(page.replace("Your score is", "Your score is not"))
+    (copy / "SHA256SUMS").write_bytes(sums_of(copy))
+    with pytest.raises(InvalidInputError, match="neither"):
+        validate_bundle(copy, expect=validate_bundle(bundle)[1])
+
+
+def test_swapped_sample_fails_against_the_record_and_then_the_findings(case, tmp_path):
+    disclose(findings := case / "findings.jsonl", copy := tmp_path / "b", Disclosing(client="79", with_sample=True))
+    (digest,) = validate_bundle(copy, findings=findings)[0].samples
+    (sample := copy / "samples/1.pt").write_text("other")
+    record = (copy / "bundle.json").read_text()
+    for text, error in ((record, "not the sample"), (record.replace(digest, file_sha256(sample)), "says otherwise")):
+        (copy / "bundle.json").write_text(text)
+        (copy / "SHA256SUMS").write_bytes(sums_of(copy))
+        with pytest.raises(InvalidInputError, match=error):
+            validate_bundle(copy, findings=findings)
+
+
+def test_accomplice_does_not_learn_the_leaders_score(case, tmp_path):
+    findings = read_findings(case / "findings.jsonl")
+    own, top = min(findings.accused, key=lambda one: one.evidence["strength"]), findings.accused[0].score
+    assert own.evidence["strength"] < own.score == top
+    disclose(findings, tmp_path / "b", Disclosing(client=own.client))
+    record, page = validate_bundle(tmp_path / "b")[0], (tmp_path / "b/index.html").read_text()
+    for shown, exact in ((record.score, top), (record.p_value, own.p_value)):
+        assert exact < shown == float(f"{shown:.1g}") < 2 * exact
+    assert f"{top:,.0f}" not in page
+    assert "Resemblance to another suspect can set a score" in page
+
+
+def test_method_without_rounds_speaks_of_none(case, tmp_path):
+    judged = [ClientFinding(client="79", flagged=True, score=12.0, rounds=[]), Verdict(verdict="backdoor")]
+    findings = read_findings(case / "findings.jsonl").then("attribute", {"method": "flforensics"}, judged)
+    disclose(findings, tmp_path / "b", Disclosing(client="79"))
+    page = (tmp_path / "b/index.html").read_text()
+    assert "links your updates to an answer" in page
+    assert "Your score is 12.0" in page
+    assert not re.search("rounds in question|Resemblance", page)
+
+
 def test_other_log_or_findings_are_refused(bundle, case, sample, tmp_path):
     with pytest.raises(InvalidInputError, match="not the log"):
         validate_bundle(bundle, log=sample.log)

@@ -8,7 +8,7 @@ import pytest
 
 from flaudit.cli.summary import summarise
 from flaudit.findings import Findings, dump_findings, read_findings
-from flaudit.findings.schema import Alert, Caution, Erasure, Repair, Verdict
+from flaudit.findings.schema import Alert, Caution, ClientFinding, Erasure, Repair, Verdict
 from flaudit.methods.screening.settings import SCOPE
 from flaudit.report.settings import Audit
 from flaudit.report.writing import compliance_report
@@ -38,6 +38,26 @@ def test_analysts_decision_is_never_our_finding(case, override):
     for text in told(attribute(case / "findings.jsonl", judgement=Judgement(**override))):
         assert re.search("analyst's decision", text)
         assert not re.search("holds a backdoor|BACKDOOR|AML.T0018", text)
+        assert "Suspend" not in text
+
+
+def test_innocent_explanations_come_with_every_suspect_of_flaudits_own(case):
+    source, parts = case / "findings.jsonl", ("Innocent explanations", "data of a new style", "What would change")
+    for findings in (read_findings(source), attribute(source, judgement=Judgement(rounds=[13, 40]))):
+        markdown = told(findings)[1]
+        assert all(part in markdown for part in (*parts, "Is this log like the calibrated"))
+        assert not re.search("no rate of error|another release", markdown)
+    markdown = told(attribute(source, judgement=Judgement(clients=["5"])))[1]
+    assert "decision stands, suspend the accounts" in markdown
+    assert not re.search("|".join([*parts, "The numbers after", "calibrated"]), markdown)
+
+
+@pytest.mark.parametrize("verdict", [[], [Verdict(verdict="backdoor")]])
+def test_another_method_gets_neither_our_description_nor_rounds_that_it_never_named(case, verdict):
+    judged = [ClientFinding(client="79", flagged=True, score=12.0, rounds=[]), *verdict]
+    markdown = told(read_findings(case / "findings.jsonl").then("attribute", {"method": "flforensics"}, judged))[1]
+    assert "Innocent explanations" in markdown
+    assert not re.search(r"flaudit measures how far|calibrated|another release|\b0 of the|The numbers after", markdown)
 
 
 def test_alerts_are_leads(blank):
