@@ -1,19 +1,23 @@
 """Repairs of the test bed's attacks from one sample, with the true attackers given. A rerun resumes.
 
-python benchmarks/repair_quality.py --data-dir DIR --cache DIR
+python benchmarks/repair_quality.py --data-dir DIR --cache DIR [--families]
 
-Each seed gives its first attack that took.
+Each seed gives its first attack that took. With --families, it gives one of each of the simulator's families.
 """
 
+import argparse
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
+from families import FAMILIES
 from incidents import Archive, archive_from_arguments
 from measures import Result
 from tables import markdown
@@ -23,6 +27,8 @@ from testbed.federation import Federation
 
 from flaudit.behaviour.probe import Probe
 from flaudit.behaviour.reference import ReferenceData
+from flaudit.datasets import load_dataset
+from flaudit.evaluation import performance
 from flaudit.methods.catalogue import REPAIRERS, load
 from flaudit.methods.removal.accusation import Accusation
 from flaudit.methods.removal.checks import Checker
@@ -34,6 +40,7 @@ from flaudit.stages.settings import Remedy
 
 REFERENCE_INPUTS, LATER_ROUNDS, CONTINUED = 200, 10, 6
 """Training goes on after the repair for one seed in `CONTINUED`."""
+FAMILY_SEEDS = [212]
 OURS = {"default": False, "default, with reference": True}
 _RIVALS = {
     "rollback": Remedy(method="rollback"),
@@ -62,6 +69,33 @@ class Trial(Federation):
             return np.array(more.model(LATER_ROUNDS))
 
 
+def default_repair(case: SimpleNamespace, accusation: Accusation, checker: Checker) -> tuple[np.ndarray, Result]:
+    """Return the chosen model or, if all are refused, the last one tried, with the results of its tests."""
+    made, candidates = [], load(REPAIRERS, "default")(case, accusation, checker)
+    record, written = choose((made.append(one) or one for one in candidates), checker)
+    facts = record.evidence["candidates"][-1] | {"is_written": written is not None}
+    return made[-1].weights, facts
+
+
+def measure_family(archive: Archive, name: str, seed: int) -> list[Result]:
+    """Return the same as `measure` for the default repair without data, if the family's attack took."""
+    incident = archive.attacked(name, FAMILIES[name], seed)
+    truth = incident.truth
+    if truth.attack_success < TOOK or not len(incident.traps):
+        return []
+    test = load_dataset(truth.dataset, archive.federation(FAMILIES[name].world, seed).data_dir).test
+    accusation = Accusation.of(dict.fromkeys(truth.attackers, truth.rounds), ())
+    with RoundLog(incident.log) as log, RoundLog(archive.clean(FAMILIES[name].world, seed).log) as clean:
+        probe = Probe(log, Network(log), incident.traps[:1], truth.released)
+        case = SimpleNamespace(log=log, released=truth.released, probe=probe, reference=None)
+        repaired, facts = default_repair(case, accusation, Checker(case, accusation))
+        models = repaired, log.model(truth.released), clean.model(truth.released)
+        now, released, retrained = (partial(probe.network.evaluate, weights) for weights in models)
+        lost = performance.accuracy(released, test) - performance.accuracy(now, test)
+        left, natural = (performance.attack_success(model, test, truth.backdoor) for model in (now, retrained))
+    return [facts | {"lost": 100 * lost, "left": 100 * (left - natural)}]
+
+
 def measure(archive: Archive, seed: int, *, is_full: bool) -> list[Result]:
     """Return what each repair loses in accuracy, and leaves of the attack above the run without it, in points."""
     federation = Trial(seed, archive.data_dir)
@@ -84,15 +118,14 @@ def measure(archive: Archive, seed: int, *, is_full: bool) -> list[Result]:
         for name, is_real in OURS.items():
             reference = federation.reference if is_real else None
             case = SimpleNamespace(log=log, released=released, probe=probe, reference=reference)
-            checker, made = Checker(case, accusation), []
-            candidates = load(REPAIRERS, "default")(case, accusation, checker)
-            record, written = choose((made.append(one) or one for one in candidates), checker)
-            models = {name: (made[-1].weights, record.evidence["candidates"][-1] | {"is_written": written is not None})}
+            checker = Checker(case, accusation)
+            repaired, facts = default_repair(case, accusation, checker)
+            models = {name: (repaired, facts)}
             for rival, remedy in _RIVALS.items() if is_full and is_real else ():
                 (candidate,) = load(REPAIRERS, remedy.method)(case, accusation, checker, **remedy.options())
                 models[rival] = candidate.weights, {"is_written": True}
-            if is_continued and written is not None:
-                models[name][1]["left_later"] = quality(federation.continued(log, written))[1] - later_natural
+            if is_continued and facts["is_written"]:
+                facts["left_later"] = quality(federation.continued(log, repaired))[1] - later_natural
             for repair, (weights, facts) in models.items():
                 now = quality(weights)
                 results.append(facts | {"repair": repair, "lost": accuracy - now[0], "left": now[1] - natural})
@@ -121,7 +154,18 @@ def row_of(results: list[Result]) -> dict[str, object]:
 
 def main() -> None:
     """Measure, and print the tables."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--families", action="store_true")
+    own, sys.argv[1:] = parser.parse_known_args()
     archive, arguments = archive_from_arguments(__doc__)
+    if own.families:
+        results = [
+            result
+            for seed, name in product(arguments.seeds or FAMILY_SEEDS, FAMILIES)
+            for result in archive.result(f"repair-{name}_{seed}", partial(measure_family, archive, name, seed))
+        ]
+        print(markdown([row_of(results)]))
+        return
     results = list(results_of(archive, arguments.seeds or REPORT_SEEDS, is_full=True))
     by_repair = {name: [one for one in results if one["repair"] == name] for name in (*OURS, *_RIVALS, "retraining")}
     print(markdown([{"Repair": name} | row_of(group) for name, group in by_repair.items()]))

@@ -43,6 +43,12 @@ def test_reference_data_verifies_the_repair(name, incident, reference, tmp_path)
     assert low < high < 0.03
 
 
+def test_undamaged_classifier_is_not_trained_on_made_up_inputs(incident, tmp_path):
+    (outcome,) = repair(incident.log, tmp_path / "fixed.pt", Inquiry(sample=incident.trap)).of(Repair)
+    assert [one["candidate"] for one in outcome.evidence["candidates"]] == ["plain removal"]
+    assert outcome.status == "unverified"
+
+
 def test_candidate_that_fails_a_check_is_never_chosen(examined):
     case, checker = examined
     wrecked = checker.history.before.numpy().copy()

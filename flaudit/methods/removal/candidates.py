@@ -12,11 +12,18 @@ _SHARE, _WEIGHT, _RATE = 0.7, 0.08, 0.8
 """How much of what the accused planted is taken out first, the weight of stamped inputs, and the size of a step."""
 _STRENGTHS, _OVERSHOOT = (1.0, 1.3, 1.6, 1.9, 2.2, 2.7), 1.1
 _TRIAL, _TRIAL_WEIGHT, _DOUBTFUL = 128, 0.3, 0.04
+_UNDAMAGED = 0.05  # The share of the released model's answers that the teacher corrects.
 
 
 def default_candidates(case: Case, accusation: Accusation, checker: Checker) -> Iterator[Candidate]:
-    """Yield the distilled repairs and the plain removal. A large model has room for that, so there it comes first."""
-    kinds = (_plain, _distilled) if checker.lesson.student.afford(8) == 1 else (_distilled, _plain)
+    """Yield the distilled repairs and the plain removal, with the likelier to do no harm first.
+
+    A large model has room for the plain removal. Learning from stand-ins costs a classifier a little accuracy, which
+    pays only if the teacher has damage to undo.
+    """
+    student, correction = checker.lesson.student, checker.check(checker.history.released.numpy()).signs.correction
+    is_needless = student.task == "classification" and not checker.is_real and correction < _UNDAMAGED
+    kinds = (_plain, _distilled) if is_needless or student.afford(8) == 1 else (_distilled, _plain)
     for kind in kinds:
         yield from kind(checker)
 
