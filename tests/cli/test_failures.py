@@ -108,8 +108,10 @@ def test_too_short_a_log_is_inconclusive_and_nothing_is_repaired(shell, tmp_path
 
 
 def test_failed_repair_exits_4_writes_no_model_and_ends_its_stream(evidence, shell):
-    # Round 2 holds no attack, so taking it out cannot end the backdoor.
-    result = shell("flaudit repair run.h5 --sample trap.pt --rounds 2 --model-out fixed.pt > case.jsonl", 4)
+    # The model of round 59 already holds the backdoor.
+    result = shell(
+        "flaudit repair run.h5 --sample trap.pt --rounds 60 --method rollback --model-out fixed.pt > case.jsonl", 4
+    )
     assert read_findings("case.jsonl").of(Repair)[0].status == "failed"
     assert "no model was written" in result.stderr
     assert not Path("fixed.pt").exists()

@@ -11,7 +11,7 @@ from flaudit.methods.interface import Candidate
 from flaudit.methods.removal.checks import Checker, Checks
 from flaudit.support.records import rounded
 
-_WRECKED = 1.0  # The drift at which nothing of the model is left.
+_WRECKED = 0.9  # The drift at which nothing of the model is left. An untrained classifier stays just under 1.
 
 
 def choose(
