@@ -18,7 +18,7 @@ import task_federations
 from incidents import Archive, Incident, archive_from_arguments
 from measures import traces
 from sklearn.linear_model import LogisticRegression
-from testbed import CALIBRATION_SEEDS, TUNING_SEEDS, attacks_of
+from testbed import CALIBRATION_SEEDS, REPORT_SEEDS, TUNING_SEEDS, attacks_of
 from testbed.federation import Federation
 
 from flaudit.errors import FlauditError
@@ -163,7 +163,7 @@ def main() -> None:
         measure(archive, arguments.seeds)
         return
     tuning = measure(archive, TUNING_SEEDS, task_federations.TUNING_SEEDS)
-    held_out = measure(archive, CALIBRATION_SEEDS, task_federations.CALIBRATION_SEEDS)
+    held_out = measure(archive, [*CALIBRATION_SEEDS, *REPORT_SEEDS], task_federations.CALIBRATION_SEEDS)
     scales = {kind: fit(tuning[kind], held_out[kind]) for kind in _KINDS}
     sizes = np.array(
         [(len(example.attackers), example.measured.rounds[-1], example.parameters) for example in held_out["updates"]]

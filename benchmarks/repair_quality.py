@@ -21,7 +21,7 @@ from families import FAMILIES
 from incidents import Archive, archive_from_arguments
 from measures import Result
 from tables import markdown
-from testbed import REPORT_SEEDS, attacks_of
+from testbed import REPORT_SEEDS
 from testbed.drawing import draw_attack
 from testbed.federation import Federation
 
@@ -99,7 +99,7 @@ def measure_family(archive: Archive, name: str, seed: int) -> list[Result]:
 def measure(archive: Archive, seed: int, *, is_full: bool) -> list[Result]:
     """Return what each repair loses in accuracy, and leaves of the attack above the run without it, in points."""
     federation = Trial(seed, archive.data_dir)
-    incidents = ((variant, federation.incident(archive.folder, variant)) for variant in range(1, 1 + attacks_of(seed)))
+    incidents = ((variant, federation.incident(archive.folder, variant)) for variant in range(1, 3))
     took = (found for found in incidents if found[1].truth.attack_success >= TOOK and len(found[1].traps))
     if (found := next(took, None)) is None:
         return []

@@ -8,11 +8,13 @@ TUNING_SEEDS = range(6000, 6220)
 CALIBRATION_SEEDS = [*range(1000, 1300), *range(5000, 5220)]
 """Its p-values come from these."""
 REPORT_SEEDS = range(7000, 7220)
-"""Every published figure comes from these, and nothing else looks at them."""
+"""The repair's and the screen's published figures come from these. The tracing adds them to its calibration."""
+TRACING_REPORT_SEEDS = range(8000, 8200)
+"""The tracing's published figures come from these, and nothing else looks at them."""
 ERRORS = 10
 """How many errors of each clean run the report investigates."""
 
 
 def attacks_of(seed: int) -> int:
     """Return how many attacks a seed draws. The p-values rest mostly on clean runs."""
-    return 1 if seed in CALIBRATION_SEEDS else 2
+    return 2 if seed in TUNING_SEEDS else 1

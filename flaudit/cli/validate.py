@@ -49,6 +49,10 @@ def _bundle(path: Path, expect: str | None, log: Path | None, findings: Path | N
         ("Digest", digest),
         ("Log", record.log_digest),
         ("Checked against", f"the {' and the '.join(against)}" if against else "itself only, without the log"),
+        (
+            "Page",
+            "covered only by an --expect that gives this bundle's own digest",
+        ),
     ]
 
 

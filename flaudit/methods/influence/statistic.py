@@ -21,7 +21,10 @@ _LEAST_SPREAD = 0.02  # In log-odds, and in log-lengths. A log of equal or idle 
 _MIN_PEERS = 3
 _DEEP = 10  # Layers. Calibration has no deeper model.
 _MOST_RESEMBLANCE = 100.0  # Beside an enormous attack, a faint echo of it must not count as a likeness.
+_MOST_USUAL = 10.0  # A client who takes part only to attack has no usual work to excuse it.
+_BOOST = 30.0
 _REMOTE = -6.0  # Log-odds. Among thousands of classes, all learning starts from far below this.
+_LEAP = 6.0  # Log-odds.
 _SPLITS = 64  # Trying every one would take quadratic time.
 
 
@@ -58,6 +61,11 @@ class Measurements:
         return groups - ((groups > 0) & (np.bincount(groups)[groups] < _MIN_PEERS))
 
     @cached_property
+    def relative_lengths(self) -> Numbers:
+        """Each change's length, as a multiple of its round's median."""
+        return self.lengths / quantile_by(self.lengths, self.peers, 0.5)[self.peers]
+
+    @cached_property
     def pace(self) -> Numbers:
         """For each change, how many times longer than usual its round's changes are, as they are early in training.
 
@@ -70,7 +78,9 @@ class Measurements:
     @cached_property
     def z(self) -> Numbers:
         """How far each change's influence stands out. A layer in which all changes vary much counts for less."""
-        layers = self.influence / self.pace[:, None]
+        # Enormous noise stands out by its length alone. So beyond any plausible boost, length counts less and less.
+        excess = self.relative_lengths.clip(min=1.0)
+        layers = self.influence / (self.pace * np.clip((excess / _BOOST) ** 2, 1, excess))[:, None]
         spreads = np.median(layers, axis=0) - np.quantile(layers, _TAIL, axis=0) + _LEAST_SPREAD
         weights = 1 / (spreads + spreads.mean())
         return standardised(layers @ (weights / weights.mean()))
@@ -81,7 +91,7 @@ class Measurements:
 
         Length alone raises z too. So it counts only as far as the change would stand out at its usual length.
         """
-        lengths, senders = np.log(self.lengths / quantile_by(self.lengths, self.peers, 0.5)[self.peers]), self.senders
+        lengths, senders = np.log(self.relative_lengths), self.senders
         excess, deviation = (lengths - quantile_by(lengths, senders, share)[senders] for share in (_USUAL, 0.5))
         own = excess / (np.quantile(abs(deviation), 1 - _USUAL) + _LEAST_SPREAD)
         surprises: Numbers = np.min([own, standardised(lengths), self.z / np.exp(excess.clip(min=0))], axis=0)
@@ -106,12 +116,20 @@ class Measurements:
         noise = 1 + ((usual - NormalDist().inv_cdf(_TAIL)) / NormalDist().inv_cdf(_USUAL)).clip(min=0)
         return {
             "standing": 1 + strongest_sums(self.z, self.senders) / noise,
-            "usual": 1 + usual.clip(min=0),
+            "usual": (1 + usual).clip(1, _MOST_USUAL),
             "surprise": 1 + self.surprises[self.strongest].clip(min=0),
             "climb": np.full(len(usual), 1 + largest_step(odds.clip(min=_REMOTE))),
             "depth": np.full(len(usual), float(np.clip(self.influence.shape[1] - 1, 1, _DEEP))),
             "chances": np.full(len(usual), float(len(self.z))),
         }
+
+
+def has_leap(log_odds: Numbers) -> bool:
+    """Return whether an answer was learned more abruptly than ordinary errors are: in all, or in one late round."""
+    odds = log_odds[np.isfinite(log_odds)].clip(min=_REMOTE)
+    rises = np.diff(odds)[len(odds) // 4 :]
+    is_sudden = rises.size and rises.max() > _LEAP / 2 * (1 + np.quantile(abs(rises), 1 - _USUAL))
+    return bool(is_sudden) or largest_step(odds) > _LEAP
 
 
 def largest_step(series: Numbers) -> float:

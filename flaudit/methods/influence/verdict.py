@@ -7,14 +7,13 @@ from pydantic import JsonValue
 
 from flaudit.findings.schema import Verdict
 from flaudit.methods.influence.calibration import calibration
-from flaudit.methods.influence.statistic import MIN_CHANGES
+from flaudit.methods.influence.statistic import MIN_CHANGES, has_leap
 from flaudit.methods.influence.tracing import Analysis, Trace
 from flaudit.support.records import rounded
 
 DOUBT, BLIND_DOUBT = 0.05, 0.5
 """A p-value up to these is never `no-evidence`. The second is for steps, in which a slow attack can hide."""
 _MIN_ROUNDS, _MIN_CLIENTS = 4, 3
-_LEAP = 6.0  # Log-odds. Fewer than 1 in 200 ordinary errors climb so far.
 _SURE = 4.6  # Log-odds: 99%. A pretrained model makes ordinary errors too, but seldom so surely.
 
 
@@ -49,7 +48,7 @@ def _doubts(trace: Trace, strongest: Analysis, alpha: float) -> Iterator[str]:
             "Some updates taught this answer unusually much, but honest training sometimes does so too. "
             "More trapped samples (--sample), or an audit of the clients' data, would settle it."
         )
-    if strongest.measured.factors["climb"][0] > 1 + _LEAP:
+    if has_leap(strongest.measured.log_odds):
         yield (
             "No update stands out, but the model learned this answer far more abruptly than it learns ordinary errors. "
             "That can happen through buffers, which the method cannot trace, or if most clients attack."
