@@ -110,12 +110,12 @@ def fit(tuning: Sequence[Example], held_out: Sequence[Example]) -> Scale:
 
 
 def _accomplice_factor(formula: Formula, examples: Sequence[Example], bar: float) -> float:
-    """Return half of the factor with which the first bystander would be named, for federations unlike these."""
+    """Return two thirds of the factor that would name the first bystander: a margin for federations unlike these."""
     rule, highest = formula.model_copy(update={"accomplice": _UNCAPPED}), 0.0
     for example in filter(lambda example: example.attackers.any(), examples):
         scores = rule.scores(example.measured)
         highest = max(highest, scores[~example.attackers & (scores < scores.max())].max(initial=0))
-    return float(f"{_UNCAPPED * bar / highest / 2:.2g}") if highest else 1.0
+    return float(f"{_UNCAPPED * bar / highest * 2 / 3:.2g}") if highest else 1.0
 
 
 def round_f1(formula: Formula, example: Example) -> float:

@@ -35,7 +35,7 @@ class Measurements:
     Attributes:
         rounds: Each change's round.
         senders: Its sender, numbered from 0.
-        lengths: Its length.
+        lengths: Its length, as a multiple of the released model's.
         influence: Its product with the whitened gradient of the answer's log-odds, with a column for each matrix,
             and a last one for all other parameters.
         resemblance: How like the leading suspect's updates it is along new directions, in standard deviations.
@@ -80,7 +80,8 @@ class Measurements:
         """How far each change's influence stands out. A layer in which all changes vary much counts for less."""
         # Enormous noise stands out by its length alone. So beyond any plausible boost, length counts less and less.
         excess = self.relative_lengths.clip(min=1.0)
-        layers = self.influence / (self.pace * np.clip((excess / _BOOST) ** 2, 1, excess))[:, None]
+        discount = np.clip((np.minimum(excess, self.lengths) / _BOOST) ** 2, 1, excess)
+        layers = self.influence / (self.pace * discount)[:, None]
         spreads = np.median(layers, axis=0) - np.quantile(layers, _TAIL, axis=0) + _LEAST_SPREAD
         weights = 1 / (spreads + spreads.mean())
         return standardised(layers @ (weights / weights.mean()))
