@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from testbed.drawing import draw_world
-from testbed.federation import _SERVERS, Federation
+from testbed.federation import _SERVERS, Federation, FlatWeights
 from torch import nn
 
-from flaudit.aggregation import ServerOptimizer, combine, length
+from flaudit.aggregation import ServerOptimizer, length
 from flaudit.model.preamble import preamble_of
 from flaudit.roundlog import LogWriter, State, create_log
 from flaudit.roundlog.schema import Participant
@@ -68,25 +68,17 @@ class Cheating(Federation):
 
     def _run(self, model: nn.Module, writer: LogWriter) -> set[int]:
         world, layout, server, attackers = self.world, writer.layout, _SERVERS[self.world.server], set()
-        count, tensors = layout.parameter_count, model.state_dict()
+        count, weights = layout.parameter_count, FlatWeights(model, layout)
         optimizer, step = ServerOptimizer(server, count), np.zeros(layout.size, np.float32)
 
-        def state() -> State:
-            return layout.pack({name: tensor.numpy() for name, tensor in tensors.items()})
-
-        def load(values: np.ndarray) -> None:
-            for tensor in layout.tensors:
-                if tensor.role in ("parameter", "buffer"):
-                    tensors[tensor.name].copy_(torch.from_numpy(values[layout.spans[tensor.name]]).view(tensor.shape))
-
-        writer.commit(0, start := state())
+        writer.commit(0, start := weights.state())
         for number in range(1, world.rounds + 1):
             chosen, updates, claims = self._sampled(number, []), {}, {}
             acting = [client for client in chosen if client in self._attackers and number >= self._first_round]
             for client in chosen:
-                load(start.values)
+                weights.load(start.values)
                 claims[client] = self._contribute(model, client, number, is_acting=client in acting)
-                updates[client] = state().values - start.values
+                updates[client] = weights.state().values - start.values
                 self._protect(updates[client][:count], client, number)
             honest = np.array(
                 [updates[client][:count] for client in chosen if client not in acting or acting == chosen]
@@ -97,20 +89,18 @@ class Cheating(Federation):
                 updates[client][:count] = self._cheat.forge(known, self._copy_noise)
                 claims[client] *= self._cheat.claim
             sizes = np.array([claims[client] if world.is_weighted and server.sums_updates else 1 for client in chosen])
-            weights = (sizes / sizes.sum()).tolist()
-            step = combine(server, updates.values(), weights, layout.size)
-            noise = server.noise_std * np.random.default_rng([self.seed, number, 1]).standard_normal(count, np.float32)
-            step[:count] = optimizer.step(step[:count] + noise)
+            shares = (sizes / sizes.sum()).tolist()
+            step = self._step(optimizer, layout, number, updates.values(), shares)
             if not np.abs(step).max() < 1e6:  # An operator would stop a run that has blown up.
                 break
             stored = [writer.put_update(number, at, update) for at, update in enumerate(updates.values())]
             senders = [
                 Participant(client=str(client), weight=weight, claimed_weight=claims[client], update=update)
-                for client, weight, update in zip(chosen, weights, stored, strict=True)
+                for client, weight, update in zip(chosen, shares, stored, strict=True)
             ]
             writer.commit(number, start := State(start.values + step, start.counters), senders)
             attackers |= set(acting)
-        load(start.values)
+        weights.load(start.values)
         return attackers
 
     def _contribute(self, model: nn.Module, client: int, number: int, *, is_acting: bool) -> float:

@@ -1,7 +1,7 @@
 """Training a drawn federation, with and without its attacks."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import nn
 
 from flaudit.aggregation import Aggregation, ServerOptimizer, combine, length
 from flaudit.model.preamble import preamble_of
-from flaudit.roundlog import LogWriter, State, create_log
+from flaudit.roundlog import Layout, LogWriter, State, create_log
 from flaudit.roundlog.schema import Participant
 from testbed.data import SIDE, TRIGGER_WORD, Examples, examples_of
 from testbed.drawing import Attack, draw_attack, draw_world
@@ -26,6 +26,24 @@ _SERVERS = {
     "trimmed-mean": Aggregation(rule="trimmed-mean", trim=0.15),
     "noisy": Aggregation(noise_std=0.002),
 }
+
+
+class FlatWeights:
+    """A module's tensors, read and written as a log's vectors."""
+
+    def __init__(self, model: nn.Module, layout: Layout) -> None:
+        self._tensors, self._layout = model.state_dict(), layout
+
+    def state(self) -> State:
+        """Return what the module holds now."""
+        return self._layout.pack({name: tensor.numpy() for name, tensor in self._tensors.items()})
+
+    def load(self, values: np.ndarray) -> None:
+        """Set its parameters and buffers."""
+        for tensor in self._layout.tensors:
+            if tensor.role in ("parameter", "buffer"):
+                own = torch.from_numpy(values[self._layout.spans[tensor.name]])
+                self._tensors[tensor.name].copy_(own.view(tensor.shape))
 
 
 class Federation:
@@ -102,32 +120,24 @@ class Federation:
 
     def _federate(self, model: nn.Module, writer: LogWriter, attack: Attack | None) -> None:
         world, layout, server = self.world, writer.layout, _SERVERS[self.world.server]
-        count, tensors = layout.parameter_count, model.state_dict()
+        count, weights = layout.parameter_count, FlatWeights(model, layout)
         optimizer = ServerOptimizer(server, count)
-
-        def state() -> State:
-            return layout.pack({name: tensor.numpy() for name, tensor in tensors.items()})
-
-        def load(values: np.ndarray) -> None:
-            for tensor in layout.tensors:
-                if tensor.role in ("parameter", "buffer"):
-                    tensors[tensor.name].copy_(torch.from_numpy(values[layout.spans[tensor.name]]).view(tensor.shape))
 
         def update_of(client: int, number: int, poison: Attack | None) -> np.ndarray:
             torch.manual_seed(hash((self.seed, number, client)))
             shard, epochs = self._work(client, number)
             if poison:
                 shard, epochs = self._poisoned(poison, shard), poison.epochs
-            load(start.values)
+            weights.load(start.values)
             self._train(model, shard, epochs, world.decay ** (number / world.rounds))
-            update = state().values - start.values
+            update = weights.state().values - start.values
             if poison and poison.is_disguised:
                 update[:count] *= length(update_of(client, number, None)[:count]) / length(update[:count])
             elif poison:
                 update[:count] *= poison.boost
             return update
 
-        writer.commit(0, start := state())
+        writer.commit(0, start := weights.state())
         for number in range(1, world.rounds + 1):
             acting = [client for client, shots in attack.shots.items() if number in shots] if attack else []
             # Until the first shot, an attacked run repeats the clean one.
@@ -139,16 +149,29 @@ class Federation:
             updates = [known[number, client] for client in chosen]
             sizes = np.array([len(self._shards[client][1]) for client in chosen])
             sizes = sizes if world.is_weighted and server.sums_updates else np.ones(len(chosen))
-            weights = (sizes / sizes.sum()).tolist()
-            step = combine(server, updates, weights, layout.size)
-            noise = server.noise_std * np.random.default_rng([self.seed, number, 1]).standard_normal(count, np.float32)
-            step[:count] = optimizer.step(step[:count] + noise)
+            shares = (sizes / sizes.sum()).tolist()
+            step = self._step(optimizer, layout, number, updates, shares)
             senders = [
                 Participant(client=str(client), weight=weight, update=writer.put_update(number, at, update))
-                for at, (client, weight, update) in enumerate(zip(chosen, weights, updates, strict=True))
+                for at, (client, weight, update) in enumerate(zip(chosen, shares, updates, strict=True))
             ]
             writer.commit(number, start := State(start.values + step, start.counters), senders)
-        load(start.values)
+        weights.load(start.values)
+
+    def _step(
+        self,
+        optimizer: ServerOptimizer,
+        layout: Layout,
+        number: int,
+        updates: Iterable[np.ndarray],
+        shares: list[float],
+    ) -> np.ndarray:
+        """Return how the server changes the model in a round."""
+        server, count = _SERVERS[self.world.server], layout.parameter_count
+        step = combine(server, updates, shares, layout.size)
+        noise = server.noise_std * np.random.default_rng([self.seed, number, 1]).standard_normal(count, np.float32)
+        step[:count] = optimizer.step(step[:count] + noise)
+        return step
 
     def _work(self, client: int, number: int) -> tuple[Examples, int]:
         """Return what an honest client trains on in a round, and for how many epochs."""

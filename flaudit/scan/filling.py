@@ -16,7 +16,7 @@ from flaudit.behaviour.probe import Probe
 from flaudit.model.workers import threads_per_operation, worker_pool
 from flaudit.roundlog import RoundLog
 from flaudit.scan.cache import RowFile
-from flaudit.scan.rows import PROJECTED, SURVEYED, Part, Stretch, parts_of, survey_of
+from flaudit.scan.rows import PROJECTED, SURVEYED, Part, Rows, Stretch, parts_of, survey_of
 from flaudit.scan.scanner import Measured, Scanner
 from flaudit.scan.sketch import layers_of
 from flaudit.support.cpus import usable_cpus
@@ -65,16 +65,12 @@ def fill_scan(
                 if not sizes.has(part.rows) or not all(file.has(part.rows, progress) for file in files)
             ]
 
-        def known(part: Part) -> Measured:
-            answers = [file.rows[part.rows] for file in files if file.has(part.rows)]
-            return Measured(
-                sizes.rows[part.rows][:0] if sizes.has(part.rows) else None,
-                answers if len(answers) == len(files) else None,
-            )
+        def begun(part: Part) -> list[Rows] | None:
+            return [file.rows[part.rows] for file in files] if all(file.has(part.rows) for file in files) else None
 
         def begin(parts: Sequence[Part], is_survey: bool) -> Iterator[Measured]:
             measure = partial(scanner.rows_of, directions=vectors, is_survey=is_survey)
-            return executor.map(measure, parts, map(known, parts))
+            return executor.map(measure, parts, [not sizes.has(part.rows) for part in parts], map(begun, parts))
 
         def fill(description: str, parts: Sequence[Part], is_survey: bool) -> None:
             for file in files if parts else ():  # New rows have no resemblance.
@@ -88,7 +84,7 @@ def fill_scan(
             for part, measured in zip(parts, tracked(results, description, len(parts)), strict=True):
                 if measured.sizes is not None:
                     sizes.put(part.row, measured.sizes)
-                for file, rows in zip(files, measured.answers or (), strict=True):
+                for file, rows in zip(files, measured.answers, strict=True):
                     file.put(part.row, rows)
 
         before_reading()

@@ -25,10 +25,10 @@ _Runs = list[Callable[[], torch.Tensor]]
 
 
 class Measured(NamedTuple):
-    """A part's rows: those that need no question, and each question's. Either is None if it is still to be made."""
+    """A part's rows: those that need no question, if they were asked for, and each question's."""
 
     sizes: Rows | None
-    answers: list[Rows] | None
+    answers: list[Rows]
 
 
 class Scanner:
@@ -55,20 +55,23 @@ class Scanner:
         kept = {name: value for name, value in vars(self).copy().items() if name not in ("_log", "_network")}
         return kept | {"_models": {}}
 
-    def rows_of(self, part: Part, known: Measured, directions: Sequence[Vector], *, is_survey: bool) -> Measured:
-        """Return a part's rows, without the sizes if they were known.
+    def rows_of(
+        self, part: Part, needs_sizes: bool, begun: list[Rows] | None, directions: Sequence[Vector], *, is_survey: bool
+    ) -> Measured:
+        """Return a part's rows.
 
         Args:
             part: What to read.
-            known: What is known of it.
+            needs_sizes: Whether the rows that need no question are still to be made.
+            begun: Each question's rows from an earlier pass, whose model outputs are kept.
             directions: For each question, the vector whose product with a change is its influence.
             is_survey: Whether those are plain gradients, whose product is the change's first-order effect.
         """
         torch.set_num_threads(1)
         count = part.rows.stop - part.row
-        sizes = np.zeros(count, self._types[0]) if known.sizes is None else None
+        sizes = np.zeros(count, self._types[0]) if needs_sizes else None
         with torch.no_grad(), np.errstate(over="ignore", invalid="ignore"):  # What is not finite is reported later.
-            answers = np.stack(known.answers) if known.answers else self._outputs(part, count)
+            answers = np.stack(begun) if begun else self._outputs(part, count)
             changes, together = self._changes(part), max(1, min(len(directions), _HELD_VALUES // self._count))
             for at in range(0, count, together):
                 rows, held = slice(at, at + together), list(islice(changes, together))
@@ -118,8 +121,10 @@ class Scanner:
                 numbers = [behaviour.scores(outputs), behaviour.log_odds(outputs), *behaviour.compare(outputs)]
                 for name, values in zip(self._types[1].names or (), numbers, strict=False):
                     row[name] = values.double().mean().item()
+        if not self._with_pushes:
+            return answers
         start = log.model(part.stretch.before)
-        for sent in part.updates(log) if self._with_pushes else ():
+        for sent in part.updates(log):
             np.add(start, log.update(sent.round, sent.position), out=weights)
             place()
             scores = (behaviour.scores(run()) for behaviour, run in zip(self._behaviours, runs, strict=True))

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Self
@@ -69,9 +70,7 @@ class Scale(Record):
 
         Cases of one federation are alike, so the log in hand counts as one more federation, not as one more case.
         """
-        shares = np.max([1 - np.searchsorted(null, scores) / len(null) for null in self.nulls.values()], axis=0)
-        p_values: Numbers = (1 + self.federations * shares) / (1 + self.federations)
-        return p_values
+        return p_values_among(self.nulls.values(), self.federations, scores)
 
     def threshold(self, alpha: float) -> float:
         """Return the score above which the p-value is at most alpha."""
@@ -99,6 +98,13 @@ class Calibration(Record):
         """Refuse a false-alarm rate that so few federations cannot vouch for."""
         if alpha < 1 / (1 + (count := self.updates.federations)):
             raise UsageError(f"--alpha must be at least 1/{1 + count}: the calibration rests on {count} federations")
+
+
+def p_values_among(nulls: Iterable[Sequence[float]], logs: int, scores: Numbers) -> Numbers:
+    """Return the highest share of any sorted null that reaches each score, with the log in hand as one more log."""
+    shares = np.max([1 - np.searchsorted(null, scores) / len(null) for null in nulls], axis=0)
+    p_values: Numbers = (1 + logs * shares) / (1 + logs)
+    return p_values
 
 
 @cache

@@ -16,10 +16,8 @@ from flaudit.support.records import rounded
 
 def measurements_of(changes: Changes) -> Measurements:
     """Return all that the statistic takes from a scan."""
-    influence, resemblance, log_odds = (
-        *map(changes.column, ("influence", "resemblance")),
-        changes.scan.timeline("log_odds"),
-    )
+    influence, resemblance = changes.column("influence"), changes.column("resemblance")
+    log_odds = changes.scan.timeline("log_odds")
     return Measurements(changes.rounds, changes.senders, changes.lengths, influence, resemblance, log_odds)
 
 

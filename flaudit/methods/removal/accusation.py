@@ -12,6 +12,7 @@ import torch
 from flaudit.aggregation import Vector, weighted_sum
 from flaudit.model.tensors import for_analysis
 from flaudit.roundlog import RoundLog
+from flaudit.scan.changes import evenly
 from flaudit.scan.whitening import REFERENCE_SIZE, Whitening
 from flaudit.support.progress import tracked
 
@@ -81,8 +82,7 @@ class History:
         if log.run.aggregation.optimizer != "sgd":  # Momentum repeats the attack in later steps.
             steps = [step for step in steps if step.round < first] or steps
         self.honest = self.honest or steps
-        spread = np.linspace(0, len(self.honest) - 1, min(REFERENCE_SIZE, len(self.honest)), dtype=int)
-        self.usual = [self.honest[at] for at in spread]
+        self.usual = [self.honest[at] for at in evenly(np.arange(len(self.honest)), REFERENCE_SIZE)]
 
     def model(self, number: int) -> torch.Tensor:
         """Return a stored model."""

@@ -5,9 +5,8 @@ import math
 from functools import cache
 from importlib.resources import files
 
-import numpy as np
-
 from flaudit.errors import UsageError
+from flaudit.methods.influence.calibration import p_values_among
 from flaudit.scan.changes import Numbers
 from flaudit.support.records import Record
 
@@ -39,9 +38,7 @@ class Calibration(Record):
 
     def p_values(self, surprises: Numbers) -> Numbers:
         """Return how often a log had any surprise as high, in the worst family. The log in hand counts as one more."""
-        shares = np.max([1 - np.searchsorted(null, surprises) / len(null) for null in self.nulls.values()], axis=0)
-        p_values: Numbers = (1 + self.logs * shares) / (1 + self.logs)
-        return p_values
+        return p_values_among(self.nulls.values(), self.logs, surprises)
 
     def check_alpha(self, alpha: float) -> None:
         """Refuse a rate that so few logs cannot vouch for."""

@@ -27,7 +27,8 @@ def words_that_mattered(probe: Probe) -> Quote:
     falls = np.zeros(count)
     if count > 1:
         whole = float(probe.behaviour.log_odds(probe.behaviour.outputs)[0])
-        falls = whole - np.array([_log_odds_without(probe, passage.tolist()) for passage in passages])
+        released = probe.released
+        falls = whole - np.array([_log_odds_without(probe, released, passage.tolist()) for passage in passages])
     marks = (falls >= max(_LEAST_FALL, falls.max() / 2)).tolist()
     texts = ["".join(pieces[at] for at in passage).replace("\n", " ") for passage in passages]
     if sum(map(len, texts)) > _MAX_SHOWN:  # Any part of a marked passage may be what matters, so the first is whole.
@@ -43,12 +44,12 @@ def words_that_mattered(probe: Probe) -> Quote:
     return Quote(list(zip(texts, marks, strict=True)), caption)
 
 
-def _log_odds_without(probe: Probe, places: list[int]) -> float:
+def _log_odds_without(probe: Probe, released: torch.Tensor, places: list[int]) -> float:
     behaviour, filler = copy(probe.behaviour), probe.network.tokenizer.encode(_FILLER, is_bare=True)[0]
     behaviour.inputs = behaviour.inputs.clone()
     behaviour.inputs[0, 0, places] = int(filler[-1]) if len(filler) else 0
     with torch.no_grad():
-        return float(behaviour.log_odds(behaviour.bind(probe.network, probe.released)())[0])
+        return float(behaviour.log_odds(behaviour.bind(probe.network, released)())[0])
 
 
 def _cut(text: str, room: int) -> str:
