@@ -102,8 +102,9 @@ class Calibration(Record):
 
 def p_values_among(nulls: Iterable[Sequence[float]], logs: int, scores: Numbers) -> Numbers:
     """Return the highest share of any sorted null that reaches each score, with the log in hand as one more log."""
-    shares = np.max([1 - np.searchsorted(null, scores) / len(null) for null in nulls], axis=0)
-    p_values: Numbers = (1 + logs * shares) / (1 + logs)
+    # Whole numbers are multiplied first, so that a p-value which equals alpha is not rounded above it.
+    reaching = np.max([logs * (len(null) - np.searchsorted(null, scores)) / len(null) for null in nulls], axis=0)
+    p_values: Numbers = (1 + reaching) / (1 + logs)
     return p_values
 
 
