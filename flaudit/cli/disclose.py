@@ -19,8 +19,8 @@ def disclose(
     force: Force = False,
 ) -> None:
     """Give one accused client its own evidence, and nobody else's."""
-    from flaudit.inspection.bundle import PAGE
-    from flaudit.report.disclosure import disclose
+    from flaudit.report.disclosure.files import PAGE
+    from flaudit.report.disclosure.writing import disclose
 
     digest = disclose(pipe.receive(source, accept_edited=settings.accept_edited), output, settings, force=force)
     write_lines(table([("Page", str(output / PAGE)), ("Bundle", digest)]))

@@ -15,9 +15,9 @@ from flaudit.report.outcome import (
     HEADLINES,
     MAX_NAMES,
     MAX_ROWS,
+    as_strong,
     cautions_of,
     expected_loss,
-    how_often,
     lead_of,
     named_by_analyst,
     outcome_of,
@@ -132,13 +132,7 @@ def _numbers(judged: ClientFinding) -> tuple[str, str]:
 def _conclusions(findings: Findings, naming: Naming) -> Iterator[str]:
     outcome = outcome_of(findings)
     if (verdict := findings.verdict) is not None:
-        p_value = verdict.evidence.get("p_value")
-        rarity = (
-            f" In calibration, {how_often(p_value)} ordinary errors gave a case as strong."
-            if isinstance(p_value, float)
-            else ""
-        )
-        yield f"Verdict: {_VERDICTS[outcome]}. {verdict.reason}{rarity}"
+        yield f"Verdict: {_VERDICTS[outcome]}. {verdict.reason} {as_strong(verdict.evidence.get('p_value'))}"
     elif findings.step("detect-rounds") is not None:
         yield "This method flags some rounds of any log. Run flaudit attribute for a verdict."
     elif outcome in ("leads", "quiet"):

@@ -26,7 +26,7 @@ def validate(
     as_json: PlainJson = False,
 ) -> None:
     """Check every byte and every rule of a log, or of a client's bundle."""
-    from flaudit.inspection.bundle import is_bundle
+    from flaudit.report.disclosure.files import is_bundle
 
     if is_bundle(path):
         facts, rows = _bundle(path, expect, log, findings)
@@ -38,7 +38,7 @@ def validate(
 
 
 def _bundle(path: Path, expect: str | None, log: Path | None, findings: Path | None) -> _Result:
-    from flaudit.inspection.bundle import validate_bundle
+    from flaudit.report.disclosure.checking import validate_bundle
 
     record, digest = validate_bundle(path, expect=expect, log=log, findings=findings)
     updates, against = sum(entry.update is not None for entry in record.sent), ["log"] * bool(log or findings)
@@ -49,10 +49,6 @@ def _bundle(path: Path, expect: str | None, log: Path | None, findings: Path | N
         ("Digest", digest),
         ("Log", record.log_digest),
         ("Checked against", f"the {' and the '.join(against)}" if against else "itself only, without the log"),
-        (
-            "Page",
-            "covered only by an --expect that gives this bundle's own digest",
-        ),
     ]
 
 
@@ -67,10 +63,7 @@ def _log(log: Path, expect: str | None) -> _Result:
     return facts, [
         ("Valid", f"{log}{'' if result.sealed else ' (not sealed: later rounds may be missing)'}"),
         ("Digest", result.digest),
-        (
-            "Replayed",
-            replayed + ("" if residual is None else f"; the largest residual is {residual:.1e} of a step"),
-        ),
+        ("Replayed", replayed + ("" if residual is None else f"; the largest residual is {residual:.1e} of a step")),
         ("Architecture", "gives the reference output" if result.has_architecture else "not stored"),
         *(("Caution", caution) for caution in result.cautions),
     ]

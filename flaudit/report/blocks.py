@@ -40,11 +40,12 @@ class Items:
 
 @dataclass(frozen=True)
 class Cell:
-    """A table cell with a main text, smaller lines under it, and a class of the page."""
+    """A table cell with a main text, smaller lines under it, a class of the page, and perhaps a bar in per cent."""
 
     text: str
     small: Sequence[str] = ()
     style: str = ""
+    bar: int | None = None
 
 
 @dataclass(frozen=True)

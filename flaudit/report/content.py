@@ -15,10 +15,14 @@ from flaudit.report.outcome import Outcome
 
 @dataclass(frozen=True)
 class Suspect:
-    """A flagged client. The basis is `updates`, `co-occurrence`, `analyst` or a published method."""
+    """A flagged client. The basis is `updates`, `co-occurrence`, `analyst` or a published method.
+
+    It has an `own_score` if resemblance to the leading suspect raised its score above that.
+    """
 
     client: str
     score: float
+    own_score: float | None
     p_value: float | None
     rounds: list[int]
     rejected_rounds: list[int]

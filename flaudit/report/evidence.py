@@ -10,7 +10,7 @@ from flaudit.methods.influence.meanings import MEANINGS, SUMMARY
 from flaudit.report.blocks import Block, Cell, Heading, Items, Paragraph, Table
 from flaudit.report.content import Incident
 from flaudit.report.opening import PAGE_ROWS, alerts_table
-from flaudit.report.outcome import MAX_NAMES, MAX_ROWS, expected_loss, how_often, plain_score
+from flaudit.report.outcome import MAX_NAMES, MAX_ROWS, as_strong, expected_loss, how_often, plain_score
 from flaudit.report.yardstick import STANDING
 from flaudit.support.wording import counted, listed, spans
 
@@ -95,10 +95,10 @@ def _numbers(incident: Incident) -> Iterator[Block]:
             ["Other clients", plain_score(incident.highest_other_score), "The highest score of anyone not named."]
         )
     if {"threshold", "alpha"} <= set(numbers):
-        meaning = f"In simulated federations, at most {100 * numbers['alpha']:g}% of investigations name an innocent"
-        rows.append(["Threshold", plain_score(numbers["threshold"]), f"The bar for a finding. {meaning} client at it."])
+        meaning = f"An innocent client passed it in at most {100 * numbers['alpha']:g}% of the calibration's cases."
+        rows.append(["Threshold", plain_score(numbers["threshold"]), f"The bar for a finding. {meaning}"])
     if "p_value" in numbers:
-        meaning = f"An innocent client scored as high in {how_often(numbers['p_value'])} of those investigations."
+        meaning = f"An innocent client scored as high in {how_often(numbers['p_value'])} of those cases."
         rows.append(["p-value", f"{numbers['p_value']:.2g}", f"{meaning} It is not the probability of innocence."])
     if incident.likeness:  # Under another calibration, a name may have meant something else.
         named = ((name, text) for name, text in MEANINGS.items() if name in numbers)
@@ -114,9 +114,7 @@ def _explanations(incident: Incident) -> Iterator[Block]:
     suspects = incident.suspects
     p_value = incident.evidence.get("p_value", min((one.p_value for one in suspects if one.p_value), default=None))
     flagged, attended = sum(len(one.rounds) for one in suspects), sum(one.rounds_attended for one in suspects)
-    chance = "This method records no rate of error."
-    if p_value is not None:
-        chance = f"In calibration, {how_often(p_value)} ordinary errors gave a case as strong."
+    chance = as_strong(p_value) or "This method records no rate of error."
     own = "No errors of this model were compared; --reference does that."
     if incident.controls:
         own = f"{counted(incident.controls, 'error')} of this model were compared too."
@@ -132,9 +130,11 @@ def _explanations(incident: Incident) -> Iterator[Block]:
         ],
         [
             "An honest client's data changed",
-            _OPEN,
-            "This is a known false alarm. An honest site that begins to contribute data of a new style during the run "
-            "can look like an attacker. Ask each suspect whether its data changed, and when.",
+            _PARTLY if incident.likeness else _OPEN,
+            "The calibration includes honest clients whose data drifts. "
+            * bool(incident.likeness)
+            + "An honest site that begins to contribute data of a new style can still look like an attacker. Ask each "
+            "suspect whether its data changed, and when.",
         ],
         [
             "The log is faulty",

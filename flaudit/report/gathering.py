@@ -29,10 +29,9 @@ from flaudit.findings.schema import (
     Step,
     Verdict,
 )
-from flaudit.inspection.bundle import findings_sha256
 from flaudit.report.content import Exhibit, Incident, Report, Suspect, Unjudged
 from flaudit.report.naming import Naming, natural_order
-from flaudit.report.outcome import cautions_of, named_by_analyst, outcome_of
+from flaudit.report.outcome import cautions_of, findings_sha256, method_of, named_by_analyst, outcome_of
 from flaudit.report.rerun import commands_for
 from flaudit.report.yardstick import likeness_of
 from flaudit.support.digests import file_sha256
@@ -109,12 +108,13 @@ def _last(results: list[_Result], naming: Naming) -> _Result | None:
 
 
 def _suspects(facts: Facts, naming: Naming) -> Iterator[Suspect]:
-    step = facts.findings.step("attribute")
-    method = step.params.get("method", "default") if step else "default"
+    method = method_of(facts.findings, "attribute") or "default"
     for suspect in sorted(facts.suspects, key=lambda suspect: (-suspect.score, naming.client(suspect.client))):
+        strength = suspect.evidence.get("strength")
         yield Suspect(
             client=naming.client(suspect.client),
             score=suspect.score,
+            own_score=strength if isinstance(strength, float) and strength < suspect.score else None,
             p_value=suspect.p_value,
             rounds=list(suspect.rounds),
             rejected_rounds=list(suspect.attempts or ()),

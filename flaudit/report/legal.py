@@ -14,7 +14,7 @@ from flaudit.support.wording import clock_time, counted, listed, spans
 
 _MAX_POINTS = 6
 _PENDING = ("undecided", "open", "due-today", "overdue")
-_CLOCK_COLUMNS = {"By": 21, "Tell": 26, "If the answer is yes": 40, "State": 13}
+_CLOCK_COLUMNS = {"By": 23, "Tell": 26, "Needed only if the answer is yes": 38, "State": 13}
 _STATES: dict[State, Cell] = {
     "undecided": Cell("Decide", style="unknown"),
     "not-required": Cell("Not required", style="declared"),

@@ -7,7 +7,16 @@ from flaudit.findings.schema import Alert, Erasure
 from flaudit.report.blocks import Banner, Block, Cell, Heading, Items, Paragraph, Quote, Table
 from flaudit.report.content import Incident, Report, Suspect
 from flaudit.report.legal import nearest_deadline
-from flaudit.report.outcome import HEADLINES, MAX_NAMES, MAX_ROWS, expected_loss, how_often, lead_of, plain_score
+from flaudit.report.outcome import (
+    HEADLINES,
+    MAX_NAMES,
+    MAX_ROWS,
+    as_strong,
+    expected_loss,
+    how_often,
+    lead_of,
+    plain_score,
+)
 from flaudit.support.wording import clock_time, counted, listed, spans
 
 PAGE_ROWS = 6
@@ -142,19 +151,16 @@ def _answer_to_attack(report: Report) -> Iterator[str]:
 
 def _who_and_when(incident: Incident) -> Iterator[Block]:
     first, last, suspects = incident.first_attack_at, incident.last_attack_at, incident.suspects
-    p_value = incident.evidence.get("p_value")
-    as_strong = (
-        "" if p_value is None else f" In calibration, {how_often(p_value)} ordinary errors gave a case as strong."
-    )
+    rarity = as_strong(incident.evidence.get("p_value"))
     if incident.verdict != "backdoor":
-        yield Paragraph(f"Nobody is named.{as_strong}")
+        yield Paragraph(f"Nobody is named. {rarity}".strip())
         return
     when = f"from {clock_time(first)} to {clock_time(last)}" if first and last else "which the log does not date"
     lead = {"analyst": "Rounds concerned", "damage": "Rounds of the damage"}.get(incident.outcome, "Attack rounds")
     rounds = f"{lead}: {spans(incident.attack_rounds, MAX_ROWS)}, {when}."
     yield Paragraph(rounds if incident.attack_rounds else "The attack rounds are not known.")
     if not suspects:
-        yield Paragraph(f"The evidence does not single out any client.{as_strong}")
+        yield Paragraph(f"The evidence does not single out any client. {rarity}".strip())
         return
     title = "Named by the analyst" if "clients" in incident.named_by_analyst else "Suspected client"
     yield Table({title: 19, "In rounds": 29, "How sure": 52}, list(map(_suspect_row, suspects[:PAGE_ROWS])))
@@ -174,6 +180,8 @@ def _suspect_row(suspect: Suspect) -> list[str | Cell]:
         sure = _sureness(suspect.p_value, "logs show such attendance by chance", "by attendance alone")
     else:
         by = "" if suspect.basis == "updates" else f" by the method {suspect.basis}"
+        if suspect.own_score is not None:
+            by = f" by resemblance to the leading suspect (alone {plain_score(suspect.own_score)})"
         sure = _sureness(
             suspect.p_value, "innocent errors in our tests scored as high", f"score {plain_score(suspect.score)}{by}"
         )

@@ -1,10 +1,12 @@
 """What findings amount to, and what their numbers mean, in the words that the terminal and every report share."""
 
+import hashlib
 from typing import Literal
 
 from flaudit.findings import Findings
 from flaudit.findings.omissions import unlisted_cautions
 from flaudit.findings.schema import Alert, Caution, Erasure, Repair
+from flaudit.findings.stream import pieces_of
 
 MAX_ROWS, MAX_NAMES = 25, 12
 """How many rows a table shows, and how many names or runs of rounds a list does."""
@@ -24,10 +26,24 @@ HEADLINES: dict[Outcome, str] = {
 }
 
 
+def findings_sha256(findings: Findings) -> str:
+    """Return the digest of a stream's file."""
+    digest = hashlib.sha256()
+    for piece in pieces_of(findings):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def method_of(findings: Findings, command: str) -> str | None:
+    """Return the method by which a stage last ran, if it has."""
+    step = findings.step(command)
+    return step and str(step.params.get("method", "default"))
+
+
 def named_by_analyst(findings: Findings) -> list[str]:
     """Return which of `rounds` and `clients` are an analyst's decision rather than a finding."""
-    steps = {"rounds": findings.step("detect-rounds"), "clients": findings.step("attribute")}
-    return [what for what, step in steps.items() if step and step.params.get("method") == "analyst"]
+    stages = {"rounds": "detect-rounds", "clients": "attribute"}
+    return [what for what, command in stages.items() if method_of(findings, command) == "analyst"]
 
 
 def outcome_of(findings: Findings) -> Outcome:
@@ -65,10 +81,27 @@ def how_often(p_value: float) -> str:
     return f"at most 1 in {int(1 / max(p_value, 1e-9)):,}" if p_value <= 0.02 else f"about {p_value:.0%} of"
 
 
+def as_strong(p_value: object) -> str:
+    """Return a sentence on how rare a verdict's case is, if it has a p-value."""
+    if not isinstance(p_value, float):
+        return ""
+    return f"In calibration, {how_often(p_value)} ordinary errors gave a case as strong."
+
+
+def update_scores(detector: str | None, attributor: str | None) -> str:
+    """Return what the scores of single updates mean, given the methods of the two stages."""
+    meaning = "An update's score says how far it stands out from the others." + " Near 0 is usual." * (
+        detector == "default"
+    )
+    if attributor in (None, detector):
+        return meaning
+    chooser = "the analyst" if attributor == "analyst" else f"the method {attributor}"
+    return f"{meaning} These scores are those of the method {detector}, whereas {chooser} judged the clients."
+
+
 def expected_loss(result: Repair | Erasure) -> str:
     """Return a sentence on what a new model is expected to lose, if one was written and that was estimated."""
     match result.evidence.get("expected_loss"):
         case [int() | float() as low, int() | float() as high] if result.sha256:
-            interval = "a 90% interval" + "; below 0 is a gain" * (low < 0)
-            return f"Expect it to lose {100 * low:.1f} to {100 * high:.1f} points of accuracy ({interval})."
+            return f"Expect its accuracy to change by {-100 * high:+z.1f} to {-100 * low:+z.1f} points, 9 times in 10."
     return ""

@@ -1,4 +1,3 @@
-import base64
 import json
 import re
 import shutil
@@ -8,12 +7,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from flaudit.errors import InvalidInputError, UsageError
+from flaudit.errors import InsufficientEvidenceError, InvalidInputError, UsageError
 from flaudit.findings import Findings, dump_findings, read_findings
 from flaudit.findings.schema import ClientFinding, Sample, Verdict
-from flaudit.inspection.bundle import sums_of, validate_bundle
 from flaudit.record import Recorder
-from flaudit.report.disclosure import disclose
+from flaudit.report.disclosure.checking import validate_bundle
+from flaudit.report.disclosure.files import sums_of
+from flaudit.report.disclosure.writing import disclose
 from flaudit.report.settings import Disclosing
 from flaudit.roundlog import RoundLog
 from flaudit.stages.attribution import attribute
@@ -55,8 +55,7 @@ def contents(bundle):
 
 
 def every_byte(bundle):
-    raw = b"".join(name.encode() + data for name, data in contents(bundle).items())
-    return raw + b"".join(map(base64.b64decode, re.findall(rb"base64,([^\"]+)", raw)))
+    return b"".join(name.encode() + data for name, data in contents(bundle).items())
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +123,7 @@ def test_updates_are_the_logs_own_under_the_models_names(bundle, case):
 def test_page_opens_offline_and_says_who_can_check_what(bundle, browse):
     text = browse(bundle / "index.html").inner_text("main")
     assert "40, 44, 48, 52, 56" in text
+    assert re.search(r"You\s.*threshold for an accusation.*A group of other clients", text, re.DOTALL)
     assert text.index("What you can check yourself") < text.index("What needs a neutral expert")
 
 
@@ -172,7 +172,7 @@ def test_forgery_with_new_sums_fails_against_its_source(bundle, case, tmp_path, 
             validate_bundle(copy, **options)
 
 
-def test_new_sums_hide_no_added_or_missing_file_and_only_the_bundles_digest_covers_the_page(bundle, tmp_path):
+def test_new_sums_hide_no_added_or_missing_file(bundle, tmp_path):
     for at, name in enumerate(["more.html", "updates/round-99.safetensors", "samples/1.txt", "index.html"]):
         path = (copy := Path(shutil.copytree(bundle, tmp_path / str(at)))) / name
         path.parent.mkdir(exist_ok=True)
@@ -180,12 +180,18 @@ def test_new_sums_hide_no_added_or_missing_file_and_only_the_bundles_digest_cove
         (copy / "SHA256SUMS").write_bytes(sums_of(copy))
         with pytest.raises(InvalidInputError, match=f"{name}' is missing or does not belong"):
             validate_bundle(copy)
-    page = (bundle / "index.html").read_text()
-    assert "--expect BUNDLE_DIGEST" in page
-    (copy / "index.html").write_text(page.replace("Your score is", "Your score is not"))
+
+
+@pytest.mark.parametrize(("version", "error"), [(None, InvalidInputError), ("0.0.1", InsufficientEvidenceError)])
+def test_reworded_page_fails_whichever_version_the_record_claims(bundle, tmp_path, version, error):
+    copy, record = Path(shutil.copytree(bundle, tmp_path / "b")), json.loads((bundle / "bundle.json").read_text())
+    (copy / "bundle.json").write_text(json.dumps(record | {"written_by": version or record["written_by"]}))
     (copy / "SHA256SUMS").write_bytes(sums_of(copy))
-    with pytest.raises(InvalidInputError, match="neither"):
-        validate_bundle(copy, expect=validate_bundle(bundle)[1])
+    validate_bundle(copy)
+    (copy / "index.html").write_text((bundle / "index.html").read_text().replace("Your score is", "Your score is not"))
+    (copy / "SHA256SUMS").write_bytes(sums_of(copy))
+    with pytest.raises(error, match=r"index\.html is not the page"):
+        validate_bundle(copy)
 
 
 def test_swapped_sample_fails_against_the_record_and_then_the_findings(case, tmp_path):
@@ -219,6 +225,7 @@ def test_method_without_rounds_speaks_of_none(case, tmp_path):
     page = (tmp_path / "b/index.html").read_text()
     assert "links your updates to an answer" in page
     assert "Your score is 12.0" in page
+    assert "those of the method default, whereas the method flforensics judged" in page
     assert not re.search("rounds in question|Resemblance", page)
 
 

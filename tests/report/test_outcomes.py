@@ -60,6 +60,14 @@ def test_another_method_gets_neither_our_description_nor_rounds_that_it_never_na
     assert not re.search(r"flaudit measures how far|calibrated|another release|\b0 of the|The numbers after", markdown)
 
 
+def test_first_page_says_whose_score_rests_on_resemblance(case):
+    findings = read_findings(case / "findings.jsonl")
+    rows = dict(re.findall(r"^\| (\d+) \|(.*)", told(findings)[1].partition("## Evidence")[0], re.MULTILINE))
+    is_raised = {one.client: one.evidence["strength"] < one.score for one in findings.accused}
+    assert {client: "by resemblance" in row for client, row in rows.items()} == is_raised
+    assert set(is_raised.values()) == {True, False}
+
+
 def test_alerts_are_leads(blank):
     alert = Alert(client="17", kind="free-rider", rounds=[6, 7, 9], p_value=0.001, reason="It sent back the model.")
     findings = blank.then("screen", {}, [alert.model_copy(update={"evidence": {"like": "partner-x"}})])
@@ -100,7 +108,7 @@ def test_repairs_expected_loss_is_on_the_first_page(case):
     findings = read_findings(case / "findings.jsonl")
     result = findings.of(Repair)[0].model_copy(update={"evidence": {"expected_loss": [0.0, 0.025]}})
     for text in told(findings.then("repair", {}, [result])):
-        assert "0.0 to 2.5 points" in text.partition("## Evidence")[0]
+        assert "-2.5 to +0.0 points" in text.partition("## Evidence")[0]
 
 
 def test_findings_of_the_first_release_are_not_measured_against_todays_calibration(monkeypatch):

@@ -16,7 +16,7 @@ from flaudit.report.figures.lettering import name_rows
 from flaudit.report.figures.series import timeline
 from flaudit.report.figures.standing import standing
 from flaudit.report.naming import Naming, natural_order
-from flaudit.report.outcome import named_by_analyst
+from flaudit.report.outcome import method_of, named_by_analyst, update_scores
 from flaudit.report.yardstick import innocent_scores, threshold_of
 from flaudit.support.wording import counted
 
@@ -83,7 +83,8 @@ def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
             figure.colorbar(image, label="Score", fraction=0.07, pad=0.015, aspect=30)
 
     caption = "Each mark is an update." + " Those with an alert are orange." * bool(alerts)
-    caption += " Its score says how far it stands out from the others; near 0 is usual." * has_scores
+    if has_scores:
+        caption += " " + update_scores(*(method_of(facts.findings, stage) for stage in ("detect-rounds", "attribute")))
     if len(others) > height or len(rounds) > width:
         caption += " Neighbouring clients or rounds share a mark, which shows the strongest of them."
     return Chart("Clients by round", caption, 0.9 + 0.14 * len(grid) / thickness, draw)
