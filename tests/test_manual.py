@@ -1,3 +1,4 @@
+import pkgutil
 import re
 import shutil
 import subprocess
@@ -82,3 +83,20 @@ def test_wheel_installs_every_page(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         installed = {name.partition(".data/data/")[2] for name in archive.namelist()} - {""}
     assert installed == {f"share/{path.relative_to(ROOT).as_posix()}" for path in PAGES}
+
+
+def test_links_between_pages_lead_to_a_file_and_a_heading():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("spec/*.md")):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor and target.is_file() else []
+            anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_python_page_names_only_what_can_be_imported():
+    names = re.findall(r"`(flaudit\.[\w.]+)`", (ROOT / "docs/python.md").read_text())
+    assert len(list(map(pkgutil.resolve_name, names))) > len(PROGRAM.commands)
