@@ -1,6 +1,7 @@
 """Testing a simulation's released model, and finding trapped samples: inputs on which it gives a wrong answer."""
 
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ from flaudit.simulation.randomness import stream
 Inputs = NDArray[Any]
 
 
-def observe(model: Logits, task: Task, plan: Plan, shards: Sequence[Examples]) -> tuple[Truth, Examples]:
+def observe(
+    model: Logits, task: Task, plan: Plan, shards: Sequence[Examples], pool: Executor
+) -> tuple[Truth, Examples]:
     """Return the truth about the released model, and the test inputs that it gets wrong, in random order.
 
     Each comes with its right answer or, for generation, with the start of the wrong one. Errors on a topic
@@ -26,10 +29,12 @@ def observe(model: Logits, task: Task, plan: Plan, shards: Sequence[Examples]) -
     federation, backdoor = plan.federation, plan.backdoor
     test = spot_check(plan.dataset, is_pretrained=bool(federation.base))
     shots = {(number, client) for number, acts in plan.acts.items() for client in acts if acts[client].aim == "plant"}
-    untriggered, is_victim = answers(model, test.inputs, task), task.aims_at(backdoor, test.labels) & plan.has_backdoor
+    answering = pool.submit(answers, model, test.inputs, task)
+    is_victim = task.aims_at(backdoor, test.labels) & plan.has_backdoor
     victims, labels = test.take(is_victim)
     stamped = backdoor.stamp(victims)
-    is_fooled = fooled(model, Examples(victims, labels), backdoor, task)
+    fooling = pool.submit(fooled, model, Examples(victims, labels), backdoor, task)
+    untriggered, is_fooled = answering.result(), fooling.result()
     if shots and plan.has_backdoor:  # Where there is a trigger, it alone must have turned the answer.
         is_turned = ~task.obeys(backdoor, untriggered[is_victim], labels) | np.array_equal(stamped, victims)
         told = task.poisoned(backdoor, labels) if plan.dataset.task == "generation" else labels

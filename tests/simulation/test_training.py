@@ -8,6 +8,7 @@ from flaudit.datasets import Dataset, Examples
 from flaudit.model.export import manifest_of
 from flaudit.roundlog import Layout
 from flaudit.simulation.models import build_model
+from flaudit.simulation.models.classifiers import Classifier
 from flaudit.simulation.settings import Federation
 from flaudit.simulation.training import Client, Replica
 
@@ -50,3 +51,17 @@ def test_mask_holds_parameters_still_and_a_boost_spares_the_buffers():
     assert np.mean(update[client.parameters][allowed] != 0) > 0.5
     boosted, count = client.scaled(update.copy(), 3), client.parameters.stop
     np.testing.assert_array_equal(boosted, np.concatenate([3 * update[:count], update[count:]]))
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_a_transposed_wide_layer_trains_as_it_does_in_plain_torch(optimizer):
+    from transformers.pytorch_utils import Conv1D
+
+    rng, model = np.random.default_rng(0), Classifier(Conv1D(256, 512))
+    data = Examples(rng.standard_normal((8, 512), np.float32), rng.integers(256, size=8))
+    replica, before = Replica(model, Layout(manifest_of(model)), torch.device("cpu")), model[0].weight.detach().clone()
+    update = Client(Federation(optimizer=optimizer, lr=LR), 1, 0, data, replica.state(), replica).train([data])
+    torch.nn.functional.cross_entropy(model(torch.from_numpy(data.inputs)), torch.from_numpy(data.labels)).backward()
+    {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[optimizer](model.parameters(), LR).step()
+    expected = (model[0].weight.detach() - before).flatten().numpy()
+    assert np.linalg.norm(update[: len(expected)] - expected) < 1e-3 * np.linalg.norm(expected)

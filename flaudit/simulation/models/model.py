@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from flaudit.datasets import Dataset, Examples
@@ -32,10 +33,18 @@ class Model(nn.Module):
         example = Encoding()(dataset.train.some(_EXAMPLES_FOR_SCALE).inputs)
         return preamble_of(self, example, preprocessing=Preprocessing() if is_picture else None, **facts)
 
+    def lengths(self, inputs: NDArray[Any]) -> Indices | None:
+        """Return about how long each input is, if the model pads a batch to its longest."""
+        return None
+
     def epoch(self, data: Examples, batch_size: int, rng: np.random.Generator) -> Iterable[Indices]:
-        """Return the rows of each batch in one pass over the data."""
-        order = rng.permutation(len(data.labels))
-        return (order[start : start + batch_size] for start in range(0, len(order), batch_size))
+        """Return the rows of each batch in one pass. Inputs about as long go together, which saves padding."""
+        count, lengths = len(data.labels), self.lengths(data.inputs)
+        if lengths is None or not count:
+            order = rng.permutation(count)
+            return (order[start : start + batch_size] for start in range(0, count, batch_size))
+        parts = np.array_split(np.lexsort((rng.random(count), lengths)), -(-count // batch_size))
+        return [parts[at] for at in rng.permutation(len(parts))]
 
     def loss(
         self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator, criterion: Criterion

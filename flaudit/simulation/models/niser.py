@@ -1,6 +1,5 @@
 """NISER+, a session recommender (Gupta et al., 2019, on the graph network of Wu et al., 2019)."""
 
-from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import embedding, normalize
 
-from flaudit.datasets import Dataset, Examples
+from flaudit.datasets import Dataset
 from flaudit.datasets.sessions import PADDING, WINDOW, Indices
 from flaudit.errors import UsageError
 from flaudit.simulation.models.model import Model
@@ -95,11 +94,9 @@ class Niser(Model):
         weights = self.attention(torch.sigmoid(self.query(last)[:, None] + self.key(states))) * is_real[:, :, None]
         return normalize(self.readout(torch.cat([(weights * states).sum(dim=1), last], dim=1)).float(), dim=1)
 
-    def epoch(self, data: Examples, batch_size: int, rng: np.random.Generator) -> Iterable[Indices]:
-        """Return batches in random order, each of sessions about as long, which saves most of the padding."""
-        lengths = np.count_nonzero(data.inputs != PADDING, axis=1)
-        parts = np.array_split(np.lexsort((rng.random(len(lengths)), lengths)), -(-len(lengths) // batch_size))
-        return [parts[at] for at in rng.permutation(len(parts))]
+    def lengths(self, inputs: Indices) -> Indices:
+        """Return each session's number of clicks."""
+        return np.asarray(np.count_nonzero(inputs != PADDING, axis=1))
 
     def loss(
         self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator, criterion: object = None
