@@ -11,9 +11,9 @@ import typer
 from flaudit.cli import pipe
 from flaudit.cli.options import FailOnFindings, Force, Log
 from flaudit.cli.terminal import table, write_lines
-from flaudit.errors import FlauditError, InsufficientEvidenceError, UsageError
+from flaudit.errors import FlauditError, InsufficientEvidenceError
 from flaudit.stages.settings import Inquiry, Judgement
-from flaudit.support.outputs import check_outputs, publishing, together, withdraw
+from flaudit.support.outputs import check_folder, together, withdraw, write_whole
 from flaudit.support.wording import spans
 
 if TYPE_CHECKING:
@@ -34,18 +34,19 @@ def triage(
     fail_on_findings: FailOnFindings = False,
 ) -> None:
     """Give each of many unrelated samples its own verdict, from one pass."""
+    from flaudit.findings.stream import pieces_of
     from flaudit.stages.triage import triage
 
     streams = [output / name for name in _names(inquiry.sample)] if output else []
     if output:
-        if output.exists() and not output.is_dir():
-            raise UsageError(f"{output} is a file; the output of triage is a folder")
-        inputs = [log, *inquiry.sample, inquiry.reference]
-        check_outputs(streams if output.exists() else [output], inputs, force=force)
+        check_folder(output, streams, [log, *inquiry.sample, inquiry.reference], force=force)
     result = triage(log, inquiry, judgement)
     with together(*streams, folder=output):
         for stream, outcome in zip(streams, result.outcomes, strict=False):
-            _save(outcome, stream)
+            if isinstance(outcome, FlauditError):
+                withdraw(stream)  # An earlier run's must not pass for this one's.
+            else:
+                write_whole(stream, pieces_of(outcome))
     rows = [_row(*pair) for pair in zip(result.samples, result.outcomes, strict=True)]
     for row, stream in zip(rows, streams, strict=False):
         row["findings"] = str(stream) if row["verdict"] else None
@@ -63,16 +64,6 @@ def _names(samples: Sequence[Path]) -> list[str]:
     """Name each stream after its sample. If two would clash, even only in letter case, number them all."""
     is_clear = max(Counter(path.stem.casefold() for path in samples).values(), default=1) == 1
     return [f"{'' if is_clear else f'{at}-'}{path.stem}.jsonl" for at, path in enumerate(samples, 1)]
-
-
-def _save(outcome: "Findings | FlauditError", stream: Path) -> None:
-    from flaudit.findings.stream import pieces_of
-
-    if isinstance(outcome, FlauditError):
-        withdraw(stream)  # An earlier run's must not pass for this one's.
-        return
-    with publishing(stream) as partial, partial.open("wb") as file:
-        file.writelines(pieces_of(outcome))
 
 
 def _row(sample: Path, outcome: "Findings | FlauditError") -> dict[str, Any]:

@@ -55,6 +55,13 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None],
             raise FileNotFoundError(errno.ENOENT, "No such folder", str(target.parent))
 
 
+def check_folder(folder: Path, outputs: Iterable[Path], inputs: Iterable[Path | None], *, force: bool) -> None:
+    """Do as `check_outputs` for outputs in a folder that is made if need be."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file; the output is a folder")
+    check_outputs(outputs if folder.exists() else [folder], inputs, force=force)
+
+
 @contextmanager
 def publishing(target: Path) -> Iterator[Path]:
     """Yield a scratch path, for a file or a folder, that becomes `target` if the block succeeds."""
@@ -66,11 +73,12 @@ def publishing(target: Path) -> Iterator[Path]:
         draft.place()
 
 
-def write_whole(target: Path, raw: bytes, mode: int = 0o666) -> None:
-    """Write a file that appears whole or not at all."""
+def write_whole(target: Path, content: bytes | Iterable[bytes], mode: int = 0o666) -> None:
+    """Write a file, at once or piece by piece, that appears whole or not at all."""
     with publishing(target) as partial:
         partial.touch(mode)
-        partial.write_bytes(raw)
+        with partial.open("wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
 
 
 def withdraw(target: Path) -> None:
