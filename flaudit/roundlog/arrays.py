@@ -19,8 +19,8 @@ DATA_TYPES: tuple[str, ...] = get_args(DataType)
 FLOAT_TYPES: tuple[str, ...] = get_args(FloatType)
 ROUNDING = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "float64": 2.0**-52}
 """The relative rounding error of each floating-point type."""
-MAPPED_BYTES = 4096
-"""Smaller arrays are read into memory, which aligns them."""
+_MAPPED_BYTES = 2**18
+"""Smaller arrays are read into memory, which is quicker, aligns them, and holds no file open."""
 
 
 @cache
@@ -41,10 +41,12 @@ def as_stored(values: AnyArray) -> AnyArray:
     return np.asarray(values, numpy_type(dtype), order="C")
 
 
-@np.errstate(over="ignore")
 def as_float32(values: AnyArray) -> Vector:
     """Return the values as float32. A float64 beyond that range becomes infinite, and is reported as such."""
-    return np.asarray(values, np.float32)
+    if values.dtype == np.float32:
+        return values
+    with np.errstate(over="ignore"):
+        return np.asarray(values, np.float32)
 
 
 def bytes_of(stored: AnyArray) -> memoryview:
@@ -66,7 +68,7 @@ def byte_count(array: Array) -> int:
 def mapped(descriptor: int, offset: int, array: Array) -> AnyArray:
     """Return a read-only view of an array in an open file; the mapping ends with the view."""
     dtype, size = numpy_type(array.dtype), byte_count(array)
-    if size < MAPPED_BYTES:
+    if size < _MAPPED_BYTES:
         return np.frombuffer(os.pread(descriptor, size, offset), dtype).reshape(array.shape)
     lead = offset % mmap.ALLOCATIONGRANULARITY
     pages = mmap.mmap(descriptor, lead + size, access=mmap.ACCESS_READ, offset=offset - lead)

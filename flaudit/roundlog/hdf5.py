@@ -14,7 +14,7 @@ import numpy as np
 
 from flaudit.errors import RuleError
 from flaudit.roundlog import names
-from flaudit.roundlog.arrays import MAPPED_BYTES, AnyArray, mapped, numpy_type
+from flaudit.roundlog.arrays import AnyArray, mapped, numpy_type
 from flaudit.roundlog.container import SALVAGE_ADVICE, check_record_size, file_identity, open_regular, unlike_its_record
 from flaudit.roundlog.schema import Array
 
@@ -161,7 +161,7 @@ class Hdf5Sink:
         access.set_file_locking(False, False)
         # Aligned arrays can be multiplied where they are mapped. To align a small object, though, the
         # library searches every gap that earlier ones left, and writing a log would take quadratic time.
-        access.set_alignment(MAPPED_BYTES, 64)
+        access.set_alignment(4096, 64)
         # A buffered write fails only when its dataset is closed, after which the library crashes the process.
         access.set_sieve_buf_size(0)
         creation.set_obj_track_times(False)

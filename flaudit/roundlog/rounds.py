@@ -1,5 +1,6 @@
 """A log's round records in little memory. As objects, those of a long log would take gigabytes."""
 
+import math
 import threading
 import zlib
 from array import array
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from flaudit.roundlog.schema import Participant, Round
+from flaudit.roundlog.schema import Round
 
 _PARSED_BYTES = 4 * 2**20  # Of JSON: about 20,000 updates, and ten times as much memory.
 _RECENT = 4
@@ -21,6 +22,15 @@ class Outline(NamedTuple):
     stored: int
     has_all_updates: bool
     has_gap: bool
+
+
+class Sender(NamedTuple):
+    """What a round's record says of a stored update, apart from its digest and metrics."""
+
+    client: str
+    status: str
+    weight: float
+    claimed_weight: float | None
 
 
 class Rounds(Mapping[int, Round]):
@@ -38,31 +48,41 @@ class Rounds(Mapping[int, Round]):
         self.outlines: dict[int, Outline] = {}
         self._distinct: dict[Outline, Outline] = {}  # Rounds that are alike share one.
         self._numbers, self._stored_before, self._positions = array("q"), array("q", [0]), array("i")
+        self._senders: list[tuple[str, str]] = []
+        self._known: dict[tuple[str, str], tuple[str, str]] = {}  # So do a client's updates.
+        self._weights, self._claims = array("d"), array("d")
 
     def add(self, record: Round, raw: bytes) -> None:
         """Append a record, which was parsed from these bytes."""
         self._size += len(raw)
         self._records[record.round] = record if self._size <= _PARSED_BYTES else zlib.compress(raw, 1)
         sampled = None if record.participants is None else len(record.participants)
-        positions = [position for position, _ in record.updates]
-        outline = Outline(sampled, len(positions), record.has_all_updates, bool(record.gap))
+        updates = record.updates
+        outline = Outline(sampled, len(updates), record.has_all_updates, bool(record.gap))
         self.outlines[record.round] = self._distinct.setdefault(outline, outline)
         self._numbers.append(record.round)
-        self._positions.extend(positions)
+        for position, entry in updates:
+            self._positions.append(position)
+            self._senders.append(self._known.setdefault(sender := (entry.client, entry.status), sender))
+            self._weights.append(entry.weight or 0.0)
+            self._claims.append(math.nan if entry.claimed_weight is None else entry.claimed_weight)
         self._stored_before.append(len(self._positions))
 
     def stored_until(self, number: int) -> int:
         """Return how many updates are stored in this round and all before it."""
         return self._stored_before[bisect_right(self._numbers, number)]
 
-    def updates_from(self, index: int) -> Iterator[tuple[int, int, Participant]]:
-        """Yield each stored update's round, position and entry, from the one that so many others precede."""
+    def updates_from(self, index: int) -> Iterator[tuple[int, int, Sender]]:
+        """Yield each stored update's round, position and sender, from the one that so many others precede.
+
+        No record is parsed for that.
+        """
         while index < len(self._positions):
             at = bisect_right(self._stored_before, index) - 1
             number, end = self._numbers[at], self._stored_before[at + 1]
-            participants = self[number].participants or ()
-            for position in self._positions[index:end]:
-                yield number, position, participants[position]
+            for own in range(index, end):
+                claim = None if math.isnan(self._claims[own]) else self._claims[own]
+                yield number, self._positions[own], Sender(*self._senders[own], self._weights[own], claim)
             index = end
 
     def __getitem__(self, number: int) -> Round:

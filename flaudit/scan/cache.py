@@ -60,7 +60,7 @@ class RowFile:
     def has(self, span: slice, progress: int = 0) -> bool:
         """Return whether these rows are written and undamaged and, if they have that field, have come so far."""
         rows = self.rows[span]
-        if progress and (rows["progress"] < progress).any():
+        if not rows["checksum"].all() or (progress and (rows["progress"] < progress).any()):
             return False
         return bool(np.array_equal(self._checksums(rows, span.start), rows["checksum"]))
 

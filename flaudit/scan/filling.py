@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain
+from itertools import groupby, islice
 from timeit import timeit
 from typing import NamedTuple
 
@@ -16,14 +16,15 @@ from flaudit.behaviour.probe import Probe
 from flaudit.model.workers import threads_per_operation, worker_pool
 from flaudit.roundlog import RoundLog
 from flaudit.scan.cache import RowFile
-from flaudit.scan.rows import PROJECTED, SURVEYED, Part, Rows, Stretch, parts_of, survey_of
-from flaudit.scan.scanner import Measured, Scanner
+from flaudit.scan.rows import PROJECTED, SURVEYED, Part, Stretch, parts_of, survey_of
+from flaudit.scan.scanner import Scanner, Task
 from flaudit.scan.sketch import layers_of
+from flaudit.scan.tasks import results_of
 from flaudit.support.cpus import usable_cpus
-from flaudit.support.progress import tracked
 
 _HASHED_A_SECOND = 2e9  # Bytes.
-_QUEUED = 2**13  # Parts, times questions. Each takes a few kilobytes while it waits.
+_TASKS, _JOINED = 256, 32
+"""Where there are more stretches than that, up to so many parts make one task, which costs as much as a small round."""
 _LOCKED_SECONDS = 4e-4  # About how much Python each update takes.
 
 
@@ -55,45 +56,48 @@ def fill_scan(
     files = [question.file for question in questions]
     with threads_per_operation(1), ExitStack() as stack:
         scanner = Scanner(log, [question.probe for question in questions], with_pushes=with_pushes)
-        vectors = [_begin(question, log) for question in questions]
+        vectors = np.empty((len(questions), log.layout.size), np.float32)
+        for vector, question in zip(vectors, questions, strict=True):
+            vector[:] = _begin(question, log)
         executor = cluster or stack.enter_context(worker_pool(threads or _useful_threads(questions[0].probe)))
 
-        def lacking(wanted: Sequence[Stretch], progress: int) -> list[Part]:
-            return [
-                part
-                for part in parts_of(wanted)
-                if not sizes.has(part.rows) or not all(file.has(part.rows, progress) for file in files)
-            ]
-
-        def begun(part: Part) -> list[Rows] | None:
-            return [file.rows[part.rows] for file in files] if all(file.has(part.rows) for file in files) else None
-
-        def begin(parts: Sequence[Part], is_survey: bool) -> Iterator[Measured]:
-            measure = partial(scanner.rows_of, directions=vectors, is_survey=is_survey)
-            return executor.map(measure, parts, [not sizes.has(part.rows) for part in parts], map(begun, parts))
-
-        def fill(description: str, parts: Sequence[Part], is_survey: bool) -> None:
-            for file in files if parts else ():  # New rows have no resemblance.
+        def fill(description: str, tasks: Sequence[Task], is_survey: bool) -> None:
+            for file in files if tasks else ():  # New rows have no resemblance.
                 head = file.rows[:1].copy()
                 head["progress"] = SURVEYED
                 file.put(0, head)
-            queued = max(1, _QUEUED // len(files))
-            results = chain.from_iterable(
-                begin(parts[at : at + queued], is_survey) for at in range(0, len(parts), queued)
-            )
-            for part, measured in zip(parts, tracked(results, description, len(parts)), strict=True):
+            measure = partial(scanner.rows_of, directions=vectors, is_survey=is_survey)
+            for task, measured in results_of(executor, measure, tasks, description):
                 if measured.sizes is not None:
-                    sizes.put(part.row, measured.sizes)
+                    sizes.put(task.parts[0].row, measured.sizes)
                 for file, rows in zip(files, measured.answers, strict=True):
-                    file.put(part.row, rows)
+                    file.put(task.parts[0].row, rows)
 
         before_reading()
-        survey = survey_of(stretches)
-        fill("surveying", lacking(survey, SURVEYED), is_survey=True)
-        if missing := lacking(stretches, PROJECTED):
-            for at, question in enumerate(questions):
-                vectors[at] = question.direction_of(vectors[at])
+        fill("surveying", list(_lacking(sizes, files, survey_of(stretches), SURVEYED)), is_survey=True)
+        if missing := list(_lacking(sizes, files, stretches, PROJECTED)):
+            for vector, question in zip(vectors, questions, strict=True):
+                vector[:] = question.direction_of(vector)
             fill("scanning", missing, is_survey=False)
+
+
+def _lacking(sizes: RowFile, files: Sequence[RowFile], stretches: Sequence[Stretch], progress: int) -> Iterator[Task]:
+    """Yield the tasks that bring the rows of some stretches so far."""
+    skipped = end = 0
+
+    def state(part: Part) -> tuple[int, bool, bool, bool]:
+        """Parts have the same if they are neighbours, and have come equally far."""
+        nonlocal skipped, end
+        skipped, end = skipped + part.row - end, part.rows.stop
+        is_begun = all(file.has(part.rows) for file in files)
+        is_done = is_begun and all(file.has(part.rows, progress) for file in files)
+        return skipped, sizes.has(part.rows), is_begun, is_done
+
+    joined = min(_JOINED, 1 + len(stretches) // _TASKS)
+    for (_, has_sizes, is_begun, is_done), alike in groupby(parts_of(stretches), state):
+        while not (has_sizes and is_done) and (parts := list(islice(alike, joined))):
+            span = slice(parts[0].row, parts[-1].rows.stop)
+            yield Task(parts, not has_sizes, [file.rows[span] for file in files] if is_begun else None)
 
 
 def _begin(question: Question, log: RoundLog) -> Vector:

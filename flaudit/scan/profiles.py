@@ -2,12 +2,11 @@
 
 import hashlib
 import math
-import weakref
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,19 +15,17 @@ from threadpoolctl import threadpool_limits
 
 from flaudit.aggregation import Vector, length
 from flaudit.cluster import cluster_executor
-from flaudit.errors import InvalidInputError
 from flaudit.roundlog import Layout, RoundLog, names
 from flaudit.scan.cache import RowFile, folder_for
 from flaudit.scan.rows import Part, Rows, Stretch, parts_of, stretches_of
 from flaudit.scan.sketch import BUCKETS, CountSketch, matrices_of
+from flaudit.scan.tasks import reopened, results_of
 from flaudit.support.cpus import usable_cpus
-from flaudit.support.progress import tracked
 
 _PROFILE = 1
 """Raise it whenever a row's numbers change."""
 _SIDE, _WINDOW = 24, 768  # A window's usual number of rows, and its values.
 _UNITS = 256
-_QUEUED = 2**13  # Parts.
 _WORTH_THREADS = 10**5  # Parameters. With fewer, threads would only queue for Python's lock.
 
 
@@ -71,8 +68,7 @@ def profiles_of(log: RoundLog, cache_dir: Path | None, threads: int | None, sche
         stack.enter_context(threadpool_limits(1, "blas"))
         threads = threads or max(1, min(usable_cpus(), log.layout.parameter_count // _WORTH_THREADS))
         executor = stack.enter_context(cluster_executor(scheduler) if scheduler else ThreadPoolExecutor(threads))
-        batches = (executor.map(profiler.rows_of, missing[at : at + _QUEUED]) for at in range(0, len(missing), _QUEUED))
-        for part, rows in zip(missing, tracked(chain.from_iterable(batches), "screening", len(missing)), strict=True):
+        for part, rows in results_of(executor, profiler.rows_of, missing, "screening"):
             rows["key"] = keys[part.stretch]
             file.put(part.row, rows)
     return Profiles(log, stretches[1:], file.rows, [grid.shape for grid in profiler.grids])
@@ -171,12 +167,9 @@ class _Profiler:
     @cached_property
     def _log(self) -> RoundLog:
         """The constructor sets it, so this runs only in a copy. The log may have grown meanwhile."""
-        threadpool_limits(1, "blas")
-        log = RoundLog(self._path)
-        weakref.finalize(self, log.close)
-        if self._last not in log.rounds or _digest(log, self._last) != self._head:
-            raise InvalidInputError(f"a worker finds another log at {self._path}")
-        return log
+        return reopened(
+            self._path, self, lambda log: self._last in log.rounds and _digest(log, self._last) == self._head
+        )
 
 
 class _Matrix(NamedTuple):

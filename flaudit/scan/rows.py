@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from flaudit.aggregation import Vector
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.replay import Image, Replayed, check_replay
-from flaudit.roundlog.schema import Participant
+from flaudit.roundlog.rounds import Sender
 from flaudit.scan.sketch import BUCKETS, layers_of
 
 Rows = NDArray[Any]
@@ -112,12 +112,12 @@ class Part(NamedTuple):
 
 
 class Update(NamedTuple):
-    """A stored update: its row in the scan, its round, its position in that round's list, and its entry there."""
+    """A stored update: its row in the scan, its round, its position in that round's list, and its sender."""
 
     row: int
     round: int
     position: int
-    sender: Participant
+    sender: Sender
 
 
 def stretches_of(log: RoundLog, released: int) -> list[Stretch]:

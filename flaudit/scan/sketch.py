@@ -37,13 +37,14 @@ class CountSketch:
         self.spans = [slice(start, min(start + _PIECE, count)) for start in starts]
 
     def of_piece(self, at: int, piece: Vector) -> Vector:
-        """Return what the piece at one of the `spans` adds to a vector's sketch."""
-        offset, sign = self._windows[at]
-        signs, rest = self._table[offset : offset + len(piece)], len(piece) % self.width
-        end, shape = len(piece) - rest, (-1, self.width)
-        sketch: Vector = np.einsum("ij,ij->j", piece[:end].reshape(shape), signs[:end].reshape(shape))
-        if rest:
-            sketch[:rest] += piece[end:] * signs[end:]
+        """Return what the piece at one of the `spans` adds to the sketch of a vector, or of each row of a matrix."""
+        (offset, sign), (*rows, size) = self._windows[at], piece.shape
+        signs, rest = self._table[offset : offset + size], size % self.width
+        end, shape = size - rest, (size // self.width, self.width)
+        sketch: Vector = np.einsum(
+            "...ij,ij->...j", piece[..., :end].reshape(*rows, *shape), signs[:end].reshape(shape)
+        )
+        sketch[..., :rest] += piece[..., end:] * signs[end:]
         return sketch if sign > 0 else -sketch
 
 

@@ -24,7 +24,7 @@ def test_every_way_to_an_updates_row_agrees(seed, tmp_path, monkeypatch):
             entries = [Participant(client=f"{at}", status="no-reply") for at in range(rng.integers(8))]
             for at in np.flatnonzero(rng.random(len(entries)) < 0.7).tolist():
                 update = writer.put_update(number, at, np.float32([number, at]))
-                entries[at] = Participant(client=f"{at}", weight=1, update=update)
+                entries[at] = Participant(client=f"{at}", weight=at, claimed_weight=at % 3 - 1 or None, update=update)
                 stored.append((number, at))
             writer.commit(number, model if number == numbers[15] or rng.random() < 0.4 else None, entries)
     with RoundLog(tmp_path / "log.h5") as log:
@@ -37,4 +37,5 @@ def test_every_way_to_an_updates_row_agrees(seed, tmp_path, monkeypatch):
         assert sorted(steps + [one.row for one in updates]) == list(range(1, stretches[-1].rows.stop))
         for row, number, position, sender in updates:
             assert whole.change(row).tolist() == [number, position]
-            assert (whole.rows_in(number)[position], sender.client) == (row, f"{position}")
+            assert whole.rows_in(number)[position] == row
+            assert sender == (f"{position}", "aggregated", position, position % 3 - 1 or None)

@@ -8,7 +8,7 @@ from flaudit.findings import dump_findings, packing, read_findings
 from flaudit.report.investigation import investigate
 from flaudit.report.settings import Audit
 from flaudit.roundlog import rounds
-from flaudit.scan import filling
+from flaudit.scan import filling, tasks
 from flaudit.stages.attribution import attribute
 from flaudit.stages.settings import Inquiry
 
@@ -24,7 +24,8 @@ def test_packing_changes_no_output(evidence, tmp_path, monkeypatch):
     expected = outputs("first")
     monkeypatch.setattr(rounds, "_PARSED_BYTES", 0)
     monkeypatch.setattr(packing, "_LINES", 7)
-    monkeypatch.setattr(filling, "_QUEUED", 5)
+    monkeypatch.setattr(tasks, "_QUEUED", 5)
+    monkeypatch.setattr(filling, "_TASKS", 8)
     assert outputs("second") == expected
 
 
@@ -40,7 +41,7 @@ def test_an_update_takes_less_than_a_kilobyte(tmp_path, monkeypatch):
 
     monkeypatch.setattr(rounds, "_PARSED_BYTES", 0)
     monkeypatch.setattr(packing, "_LINES", 100)
-    monkeypatch.setattr(filling, "_QUEUED", 10)
+    monkeypatch.setattr(tasks, "_QUEUED", 10)
     monkeypatch.setattr("flaudit.roundlog.hdf5._REMEMBERED", 100)
     _, short, long = map(peak, (10, 80, 280))  # The first run imports.
     assert (long - short) / (200 * MANY.clients) < 1000

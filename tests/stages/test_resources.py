@@ -50,8 +50,8 @@ def test_stopped_job_resumes_from_its_finished_rounds(incident, inquiry, monkeyp
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(RowFile, "put", put_until_stopped)
         attribute(incident.log, inquiry)
-    scan_stretch, scanned = Scanner._outputs, []
-    monkeypatch.setattr(Scanner, "_outputs", lambda *given: scanned.append(given[1].row) or scan_stretch(*given))
+    scan_stretch, scanned = Scanner._add_outputs, []
+    monkeypatch.setattr(Scanner, "_add_outputs", lambda *given: scanned.append(given[2].row) or scan_stretch(*given))
     assert attribute(incident.log, inquiry).lines == expected
     assert scanned
     assert set(scanned).isdisjoint(written)
@@ -61,6 +61,7 @@ def test_findings_depend_neither_on_threads_nor_on_batches(incident, inquiry, mo
     expected = attribute(incident.log, afresh(inquiry, threads=1)).lines
     monkeypatch.setattr(ahead, "_WORTHWHILE", 0)
     monkeypatch.setattr(scan, "_PART_ROWS", 4)
+    monkeypatch.setattr("flaudit.scan.filling._TASKS", 10)
     assert attribute(incident.log, replace(inquiry, threads=4)).lines == expected
 
 
