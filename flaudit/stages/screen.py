@@ -8,9 +8,10 @@ import numpy as np
 from flaudit.errors import InsufficientEvidenceError, UsageError
 from flaudit.findings import Findings
 from flaudit.findings.schema import Alert, Caution, Finding, Skipped
+from flaudit.methods.influence.statistic import MIN_PEERS
 from flaudit.methods.screening.alerts import alerts_of
 from flaudit.methods.screening.calibration import calibration
-from flaudit.methods.screening.history import MIN_PEERS, History
+from flaudit.methods.screening.history import History
 from flaudit.methods.screening.settings import SCOPE, Screening
 from flaudit.roundlog import RoundLog
 from flaudit.scan.profiles import profiles_of

@@ -18,7 +18,7 @@ _REFERENCE_SHARE = 0.6
 _TAIL = 0.05
 _USUAL = 0.25  # The quantile that stands for honest work, even if most of a group attacks.
 _LEAST_SPREAD = 0.02  # In log-odds, and in log-lengths. A log of equal or idle updates must make none look extreme.
-_MIN_PEERS = 3
+MIN_PEERS = 3
 _DEEP = 10  # Layers. Calibration has no deeper model.
 _MOST_RESEMBLANCE = 100.0  # Beside an enormous attack, a faint echo of it must not count as a likeness.
 _MOST_USUAL = 10.0  # A client who takes part only to attack has no usual work to excuse it.
@@ -51,14 +51,8 @@ class Measurements:
 
     @cached_property
     def peers(self) -> Indices:
-        """For each change, the number of its round among the others. A round with few changes joins the next."""
-        sizes = [0]
-        for size in np.unique(self.rounds, return_counts=True)[1].tolist():
-            if sizes[-1] >= _MIN_PEERS:
-                sizes.append(0)
-            sizes[-1] += size
-        groups = np.repeat(np.arange(len(sizes)), sizes)
-        return groups - ((groups > 0) & (np.bincount(groups)[groups] < _MIN_PEERS))
+        """For each change, the number of its round among the others."""
+        return peers_of(self.rounds)
 
     @cached_property
     def relative_lengths(self) -> Numbers:
@@ -162,6 +156,17 @@ def strongest_sums(values: Numbers, senders: Indices) -> Numbers:
         sums += np.where(rank < counts, ordered.take(starts + rank, mode="clip"), 0)
         best = np.maximum(best, sums / np.sqrt(rank + 1))
     return best
+
+
+def peers_of(rounds: Indices) -> Indices:
+    """Number the rounds of changes that are in order of round. A round with few changes joins the next."""
+    sizes = [0]
+    for size in np.unique(rounds, return_counts=True)[1].tolist():
+        if sizes[-1] >= MIN_PEERS:
+            sizes.append(0)
+        sizes[-1] += size
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    return groups - ((groups > 0) & (np.bincount(groups)[groups] < MIN_PEERS))
 
 
 def quantile_by(values: Numbers, groups: Indices, share: float) -> Numbers:

@@ -6,8 +6,9 @@ import numpy as np
 from pydantic import JsonValue
 
 from flaudit.findings.schema import Alert
+from flaudit.methods.influence.statistic import MIN_PEERS
 from flaudit.methods.screening.calibration import calibration
-from flaudit.methods.screening.history import MIN_PEERS, History, places_by
+from flaudit.methods.screening.history import History, places_by
 from flaudit.methods.screening.originality import SOURCES
 from flaudit.methods.screening.signs import SIGNS, Signs
 from flaudit.scan.changes import Indices, Numbers

@@ -9,12 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flaudit.aggregation import Vector
+from flaudit.methods.influence.statistic import peers_of
 from flaudit.methods.screening.originality import added_noise, explained, structure_of
 from flaudit.scan.changes import Indices, Numbers, evenly
 from flaudit.scan.profiles import Profiles
 
-MIN_PEERS = 3
-"""A round with fewer updates is joined with the next."""
 _SPELL = 32  # Updates.
 _MAX_PEERS = 512  # A larger round is cut up, so that neither time nor memory grows with its square.
 _USUAL_INPUTS = 512
@@ -75,10 +74,8 @@ class History:
     @cached_property
     def groups(self) -> list[slice]:
         """The updates that are each other's peers."""
-        edges = [0]
-        for end in np.unique(self.rounds, return_counts=True)[1].cumsum().tolist():
-            edges += [end] * (end - edges[-1] >= MIN_PEERS and len(self) - end >= MIN_PEERS)
-        cuts = (np.linspace(*pair, 2 + (pair[1] - pair[0] - 1) // _MAX_PEERS) for pair in pairwise([*edges, len(self)]))
+        edges = [0, *np.bincount(peers_of(self.rounds)).cumsum().tolist()]
+        cuts = (np.linspace(*pair, 2 + (pair[1] - pair[0] - 1) // _MAX_PEERS) for pair in pairwise(edges))
         return [slice(*pair) for points in cuts for pair in pairwise(points.astype(np.int64).tolist())]
 
     @cached_property
