@@ -1,92 +1,103 @@
-"""The paper's federation, without an attack, in other simulators. Prints the final test accuracy.
+"""A federation without an attack, in other simulators at their best settings. `simulation_speed.py` runs this.
 
-`simulation_speed.py` runs this. Data, split, starting model and each round's clients are flaudit's.
-Untuned, the model and its loop are written as the frameworks' tutorials write them.
+The data, the split, the starting model, each round's clients and the way to cut batches are flaudit's.
 """
 
-import argparse
 import multiprocessing
 import os
-import tempfile
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
+from flaudit.aggregation import Aggregation
 from flaudit.datasets import load_dataset
+from flaudit.evaluation.performance import accuracy, spot_check
+from flaudit.evaluation.tasks import task_of
 from flaudit.simulation.models import build_model
-from flaudit.simulation.partition import deal
+from flaudit.simulation.partition import deal, sampling_order
 from flaudit.simulation.randomness import stream
 from flaudit.simulation.settings import Federation
+from flaudit.support.cpus import usable_cpus
 
-WORKERS = 2
+State = dict[str, torch.Tensor]
 
 
 class Job:
     """What every peer trains."""
 
-    def __init__(self, data_dir: Path, rounds: int, device: str, *, is_tuned: bool) -> None:
-        settings, dataset = Federation(), load_dataset("mnist", data_dir)
-        self.recipe, self.is_tuned = settings.training, is_tuned
-        parts = [dataset.test, *deal(dataset, settings)]
-        self.test, *self.shards = ([torch.from_numpy(column).to(device) for column in part] for part in parts)
-        self.rounds = [
-            stream(settings.seed, "sampling", number).permutation(settings.clients)[: settings.sampled].tolist()
-            for number in range(1, rounds + 1)
-        ]
-        self.model = build_model("cnn", dataset, int(stream(settings.seed, "model").integers(2**63))).to(device)
-        if is_tuned:
-            self.model.to(memory_format=torch.channels_last)
-        else:
-            for at in [at for at, layer in enumerate(self.model) if isinstance(layer, nn.MaxPool2d)]:
-                self.model[at], self.model[at + 1] = self.model[at + 1], self.model[at]
+    def __init__(self, settings: Federation) -> None:
+        dataset, self.recipe = load_dataset(settings.dataset, settings.data_dir), settings.training
+        self.shards, self.test = deal(dataset, settings), spot_check(dataset, is_pretrained=bool(settings.base))
+        self.rounds = [sampling_order(settings, 1 + at)[: settings.sampled] for at in range(self.recipe.rounds)]
+        seed = int(stream(settings.seed, "model").integers(2**63))
+        self.model = build_model(settings.architecture, dataset, seed, settings).to(memory_format=torch.channels_last)
+        facts = {"aggregation": Aggregation(rule="mean"), "source": {}, "task": dataset.task}
+        self.task = task_of(dataset, settings.base and self.model.preamble(dataset, **facts).run)  # For its tokenizer.
+        self.state = {name: tensor.detach() for name, tensor in self.model.tensors().items()}
+        self._trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._rng = np.random.default_rng(0)
 
     def size(self, client: int) -> int:
         """Return how many examples a client has."""
-        return len(self.shards[client][1])
+        return len(self.shards[client].labels)
 
-    def train(self, start: dict[str, torch.Tensor], client: int) -> dict[str, torch.Tensor]:
+    def epoch(self, client: int) -> Iterator[list[torch.Tensor]]:
+        """Yield the batches of one pass over a client's data."""
+        for rows in self.model.epoch(self.shards[client], self.recipe.batch_size, self._rng):
+            yield list(map(torch.from_numpy, self.task.encoded(self.shards[client].take(rows))))
+
+    def loss(self, inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Return the mean loss on a batch."""
+        return torch.nn.functional.cross_entropy(self.model(inputs), labels)
+
+    def optimizer(self, *_: object, lr: float) -> torch.optim.Optimizer:
+        """Return a client's fresh optimiser."""
+        return (torch.optim.Adam if self.recipe.optimizer == "adam" else torch.optim.SGD)(self._trained, lr, fused=True)
+
+    def load(self, state: State) -> None:
+        """Take on a global model. A frozen base is not part of it."""
+        for name, tensor in self.state.items():
+            tensor.copy_(state[name])
+
+    def train(self, start: State, client: int) -> State:
         """Return a client's model after its local epochs."""
-        self.model.load_state_dict(start)
-        optimizer = torch.optim.SGD(self.model.parameters(), self.recipe.lr)
+        self.load(start)
+        optimizer = self.optimizer(lr=self.recipe.lr)
         for _ in range(self.recipe.epochs):
-            for inputs, labels in self._batches(*self.shards[client]):
+            for batch in self.epoch(client):
                 optimizer.zero_grad()
-                nn.functional.cross_entropy(self.model(inputs), labels).backward()
+                self.loss(*batch).backward()
                 optimizer.step()
-        return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+        return {name: tensor.clone() for name, tensor in self.state.items()}
 
     @torch.no_grad()
     def accuracy(self) -> float:
         """Return the model's test accuracy."""
-        inputs, labels = self.test
-        return (torch.cat([self.model(batch) for batch in inputs.split(256)]).argmax(1) == labels).float().mean().item()
-
-    def _batches(self, inputs: torch.Tensor, labels: torch.Tensor) -> Iterable:
-        if not self.is_tuned:
-            return DataLoader(TensorDataset(inputs, labels), self.recipe.batch_size, shuffle=True)
-        order = torch.randperm(len(labels), device=labels.device)
-        return ((inputs[rows], labels[rows]) for rows in order.split(self.recipe.batch_size))
+        self.model.eval()
+        return accuracy(lambda inputs: self.model(torch.from_numpy(inputs)).numpy(), self.test, self.task)
 
 
 def loop(job: Job) -> None:
-    """Train one client after the other."""
-    state = {name: tensor.clone() for name, tensor in job.model.state_dict().items()}
+    """Train one client after the other, each on all CPUs."""
+    torch.set_num_threads(usable_cpus())
+    state = {name: tensor.clone() for name, tensor in job.state.items()}
     for sampled in job.rounds:
         models = [job.train(state, client) for client in sampled]
-        state = {name: torch.stack([model[name] for model in models]).mean(0) for name in state}
-    job.model.load_state_dict(state)
+        state = {name: sum(model[name] for model in models) / len(models) for name in state}
+    job.load(state)
 
 
 def flower(job: Job) -> None:
-    """Run Flower's FedAvg and a ClientApp, with calls or local processes in place of its simulation engine.
+    """Run Flower's FedAvg and a ClientApp, with a process for each CPU in place of its simulation engine.
 
     That engine starts Ray, which contacts cloud metadata addresses. Leaving it out only saves Flower time.
     """
+    os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
     from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
     from flwr.clientapp import ClientApp
     from flwr.serverapp.strategy import FedAvg
@@ -106,8 +117,6 @@ def flower(job: Job) -> None:
     def _reply(message: Message) -> Message:
         return app(message, Context(1, message.metadata.dst_node_id, {}, RecordDict(), {}))
 
-    spread = partial(multiprocessing.get_context("fork").Pool(WORKERS).map, chunksize=1) if job.is_tuned else map
-
     class Grid:
         def get_node_ids(self) -> list[int]:
             return rounds[0]
@@ -116,20 +125,23 @@ def flower(job: Job) -> None:
             if not messages:
                 return []
             rounds.pop(0)
-            return list(spread(_reply, sorted(messages, key=lambda sent: -job.size(sent.metadata.dst_node_id))))
+            return pool.map(_reply, sorted(messages, key=lambda sent: -job.size(sent.metadata.dst_node_id)), 1)
 
-    result = FedAvg(fraction_evaluate=0).start(Grid(), ArrayRecord(job.model.state_dict()), num_rounds=len(rounds))
-    job.model.load_state_dict(result.arrays.to_torch_state_dict())
+    job.optimizer(lr=0)  # Its imports are then made once, not in each process.
+    with multiprocessing.get_context("fork").Pool(usable_cpus()) as pool:
+        result = FedAvg(fraction_evaluate=0).start(Grid(), ArrayRecord(job.state), num_rounds=len(rounds))
+    job.load(result.arrays.to_torch_state_dict())
 
 
 def pfl(job: Job) -> None:
-    """Run pfl-research's FederatedAveraging; tuned, as two workers that talk over loopback."""
-    if job.is_tuned:
-        meeting, rank = Path(tempfile.mkdtemp(dir=".")).resolve() / "meeting", int(os.fork() == 0)
-        os.environ.update(TORCHELASTIC_RUN_ID="0", RANK=str(rank), WORLD_SIZE=str(WORKERS), GLOO_SOCKET_IFNAME="lo")
+    """Run pfl-research's FederatedAveraging, as two workers that talk over loopback."""
+    central = torch.optim.SGD(job.model.parameters(), 1.0)
+    if usable_cpus() > 1:
+        meeting, rank = Path("meeting").resolve().as_uri(), int(os.fork() == 0)
+        os.environ.update(TORCHELASTIC_RUN_ID="0", RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
         # By default, workers would meet at a port that is open on every interface.
         torch.distributed.init_process_group = partial(
-            torch.distributed.init_process_group, init_method=meeting.as_uri(), rank=rank, world_size=WORKERS
+            torch.distributed.init_process_group, init_method=meeting, rank=rank, world_size=2
         )
     from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
@@ -140,45 +152,31 @@ def pfl(job: Job) -> None:
     from pfl.model.pytorch import PyTorchModel
 
     def data_of(client: int) -> Dataset:
-        order = torch.randperm(job.size(client))
-        return Dataset([column[order] for column in job.shards[client]])
+        data = Dataset([job.shards[client].labels])
+        data.iter = lambda _: job.epoch(client)
+        return data
 
-    module, recipe = job.model, job.recipe
-    module.loss, module.metrics = lambda inputs, labels: nn.functional.cross_entropy(module(inputs), labels), None
-    model = PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), 1.0))
+    recipe, job.model.loss, job.model.metrics = job.recipe, job.loss, None
+    model = PyTorchModel(job.model, job.optimizer, central)
     model.evaluate = lambda *_: Metrics()  # It would test every client of the first round, which the others do not.
     sizes = {client: job.size(client) for client in range(len(job.shards))}
-    data = FederatedDataset(data_of, partial(next, chain(*job.rounds), 0), sizes)
     FederatedAveraging().run(
         NNAlgorithmParams(len(job.rounds), len(job.rounds), len(job.rounds[0]), None),
-        SimulatedBackend(data, None),
+        SimulatedBackend(FederatedDataset(data_of, partial(next, chain(*job.rounds), 0), sizes), None),
         model,
         NNTrainHyperParams(
             local_num_epochs=recipe.epochs, local_learning_rate=recipe.lr, local_batch_size=recipe.batch_size
         ),
         send_metrics_to_platform=False,
     )
+    if os.environ.get("RANK") == "1":
+        sys.exit()
 
 
-def main() -> None:
-    """Train with one peer."""
-    peers = {peer.__name__: peer for peer in (loop, flower, pfl)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=peers)
-    parser.add_argument("--data-dir", type=Path, required=True)
-    parser.add_argument("--rounds", type=int, required=True)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--tuned", action="store_true")
-    options = parser.parse_args()
-    os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
-    if options.tuned and options.peer != "loop":
-        torch.set_num_threads(1)
-    torch.backends.cudnn.allow_tf32 = False
-    job = Job(options.data_dir, options.rounds, options.device, is_tuned=options.tuned)
-    peers[options.peer](job)
-    if os.environ.get("RANK", "0") == "0":
-        print(f"accuracy is {job.accuracy():.1%}")
-
-
-if __name__ == "__main__":
-    main()
+def run(peer: str, data_dir: str, **settings: object) -> None:
+    """Train with one peer, and print the final test accuracy."""
+    torch.set_num_threads(1)  # A fork of a process that has used torch's threads can hang.
+    job = Job(Federation(data_dir=Path(data_dir), **settings))
+    {"loop": loop, "flower": flower, "pfl": pfl}[peer](job)
+    torch.set_num_threads(usable_cpus())
+    print(f"accuracy is {job.accuracy():.1%}")
