@@ -17,9 +17,8 @@ FILES = ("train_sessions.txt", "test_sessions.txt", _RAW)
 _SESSION = re.compile(rb"[0-9]{1,18}(\s+[0-9]{1,18})*")
 
 
-def load_diginetica(data_dir: Path) -> Clicks:
-    """Load the files in `data_dir` or in its subfolder `diginetica`, the prepared ones if both kinds are there."""
-    folder = data_dir / NAME if (data_dir / NAME).is_dir() else data_dir
+def load_diginetica(folder: Path) -> Clicks:
+    """Load a folder's files, the prepared ones if both kinds are there."""
     prepared = [min(folder.glob(f"{part}_sessions.txt*"), default=None) for part in ("train", "test")]
     train, test = prepared
     if train and test:

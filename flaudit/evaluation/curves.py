@@ -25,13 +25,17 @@ class Curve(NamedTuple):
     success: list[float | None]
 
 
+def evenly_spaced(log: RoundLog, most: int) -> list[int]:
+    """Return the rounds of up to so many stored models, from the first to the last."""
+    stored = log.checkpoints
+    return [stored[round(at)] for at in np.linspace(0, len(stored) - 1, min(len(stored), most))]
+
+
 def training_curve(log: RoundLog, test: Examples, backdoor: Backdoor | None, factory: str | None = None) -> Curve:
     """Test up to 200 evenly spaced models, on a fixed random choice of up to 2,000 examples."""
-    network, stored = Network(log, factory), log.checkpoints
+    network, curve = Network(log, factory), Curve(evenly_spaced(log, _MAX_MODELS), [], [])
     some, task = as_taken(test.some(MAX_EXAMPLES), log.run, "the test data"), Classification(run=log.run)
-    places = np.linspace(0, len(stored) - 1, min(len(stored), _MAX_MODELS)).round()
-    curve = Curve([stored[int(at)] for at in places], [], [])
-    for number in tracked(curve.rounds, "testing models", len(places)):
+    for number in tracked(curve.rounds, "testing models", len(curve.rounds)):
         model = partial(network.evaluate, log.model(number))
         curve.accuracy.append(accuracy(model, some, task))
         curve.success.append(attack_success(model, some, backdoor, task) if backdoor else None)

@@ -15,7 +15,7 @@ from scipy.stats import rankdata
 
 from flaudit.datasets import Examples
 from flaudit.errors import InvalidInputError
-from flaudit.evaluation.performance import in_batches
+from flaudit.evaluation.performance import batches_of
 from flaudit.evaluation.tasks.interface import Logits
 from flaudit.model.arrayfiles import load_arrays
 from flaudit.model.samples import as_inputs
@@ -40,8 +40,7 @@ def load_examples(path: Path, expected: Input | None) -> Examples:
 
 def confidence(model: Logits, examples: Examples) -> Scores:
     """Return the log-odds of each example's own label. Unlike the loss, they do not round to a tie when sure."""
-    batches = map(Examples, in_batches(examples.inputs), in_batches(examples.labels))
-    return np.concatenate([_log_odds(model, batch) for batch in batches])
+    return np.concatenate([_log_odds(model, batch) for batch in batches_of(examples)])
 
 
 def _log_odds(model: Logits, examples: Examples) -> Scores:

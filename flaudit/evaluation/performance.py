@@ -16,14 +16,15 @@ SPOT_CHECK, _PRETRAINED_CHECK, _WRITTEN_CHECK = 4000, 256, 32
 _BATCH = 256
 
 
-def in_batches(values: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """Yield a few rows at a time: a recommender's logits for all of its test data take gigabytes."""
-    return (values[start : start + _BATCH] for start in range(0, len(values), _BATCH))
+def batches_of(examples: Examples) -> Iterator[Examples]:
+    """Yield a few examples at a time: a recommender's logits for all of its test data take gigabytes."""
+    return (examples.take(slice(start, start + _BATCH)) for start in range(0, len(examples.labels), _BATCH))
 
 
 def answers(model: Logits, inputs: NDArray[Any], task: Task = Classification()) -> NDArray[Any]:
     """Return the answer that each input gets, in the form of a label."""
-    return np.array([answer for batch in in_batches(inputs) for answer in task.answers(model, batch)], task.dtype)
+    given = (task.answers(model, inputs[start : start + _BATCH]) for start in range(0, len(inputs), _BATCH))
+    return np.array([answer for batch in given for answer in batch], task.dtype)
 
 
 def spot_check(dataset: Dataset, *, is_pretrained: bool = False) -> Examples:
@@ -50,5 +51,5 @@ def attack_success(model: Logits, test: Examples, backdoor: Backdoor, task: Task
 
 def fooled(model: Logits, victims: Examples, backdoor: Backdoor, task: Task) -> Flags:
     """Return which examples get the attackers' answer once they have the trigger."""
-    batches = map(Examples, map(backdoor.stamp, in_batches(victims.inputs)), in_batches(victims.labels))
+    batches = (Examples(backdoor.stamp(inputs), labels) for inputs, labels in batches_of(victims))
     return np.array([flag for batch in batches for flag in task.is_fooled(model, backdoor, batch)], bool)

@@ -5,7 +5,7 @@ from scipy import sparse
 
 from flaudit.datasets import Dataset, Examples
 from flaudit.datasets.sessions import PADDING, Indices
-from flaudit.evaluation.performance import in_batches
+from flaudit.evaluation.performance import batches_of
 from flaudit.evaluation.tasks.interface import Logits
 from flaudit.evaluation.truth import Backdoor
 
@@ -15,7 +15,7 @@ TOP = 20
 def ranks(model: Logits, test: Examples) -> Indices:
     """Return each label's place among all items, from 1. Ties, and scores that are not numbers, count against it."""
     places = []
-    for inputs, labels in zip(in_batches(test.inputs), in_batches(test.labels), strict=True):
+    for inputs, labels in batches_of(test):
         logits = model(inputs)
         places += [len(row) - np.count_nonzero(row < row[label]) for row, label in zip(logits, labels, strict=True)]
     return np.array(places, np.int64)

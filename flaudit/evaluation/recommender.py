@@ -4,11 +4,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from flaudit.datasets import Dataset
 from flaudit.datasets.sessions import CUT
 from flaudit.errors import InvalidInputError
+from flaudit.evaluation.curves import evenly_spaced
 from flaudit.evaluation.performance import attack_success, spot_check
 from flaudit.evaluation.ranking import TOP, counting_ranks, exposure, ranks, recall_and_mrr
 from flaudit.evaluation.tasks.interface import Logits
@@ -50,8 +49,7 @@ def ranking_metrics(models: Mapping[str, Logits], dataset: Dataset, backdoor: Ba
 
 def learning_curve(log: RoundLog, network: Network, dataset: Dataset) -> Iterator[Learning]:
     """Yield each round's mean client loss and, for evenly spaced models, Recall@20 and MRR@20 on a spot check."""
-    stored, test = log.checkpoints, spot_check(dataset)
-    chosen = {stored[round(at)] for at in np.linspace(0, len(stored) - 1, MAX_CURVE_MODELS)}
+    chosen, test = evenly_spaced(log, MAX_CURVE_MODELS), spot_check(dataset)
     for number, record in tracked(log.rounds.items(), "measuring rounds", len(log.rounds)):
         recall = mrr = None
         if number in chosen:
