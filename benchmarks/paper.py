@@ -1,6 +1,6 @@
 """Regenerate the tables and figures of Zeng et al. (2022). A rerun resumes.
 
-python benchmarks/paper.py --data-dir DIR --cache DIR [--update docs/paper.md]
+python benchmarks/paper.py --data-dir DIR --cache DIR [--update docs/paper.md benchmarks/paper_results.md]
 """
 
 import argparse
@@ -35,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--architecture", choices=["tiny", "cnn", "mlp", "resnet"], default="tiny")
     parser.add_argument("--jobs", type=int, default=1, help="processes that simulate and measure")
     parser.add_argument("--redo", choices=_RESULTS, help="measure these methods again, on the logs that are there")
-    parser.add_argument("--update", type=Path, help="a page whose tables, each under <!-- name -->, to replace")
+    parser.add_argument("--update", type=Path, nargs="+", default=[], help="pages with tables under <!-- name -->")
     return parser.parse_args()
 
 
@@ -59,8 +59,8 @@ def main() -> None:
         everything = "\n".join(f"<!-- {name} -->\n{text}" for name, text in texts.items())
         print(everything)
         write_whole(arguments.cache / "tables.md", everything.encode())
-        if arguments.update:
-            write_whole(arguments.update, with_tables(arguments.update.read_text("utf-8"), texts).encode())
+        for page in arguments.update:
+            write_whole(page, with_tables(page.read_text("utf-8"), texts).encode())
         (arguments.cache / "figures").mkdir(exist_ok=True)
         for name, panels in figures(study):
             write_plot(arguments.cache / "figures" / f"{name}.png", panels)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import paper_measures as measures
-from paper_study import Study
-from paper_tables import FIGURE_SWEEPS, main_runs, sweep_cells
+from paper_study import Study, grouped
+from paper_tables import FIGURE_SWEEPS, attack_and_data, main_runs, sweep_cells
 
 from flaudit.evaluation.curves import Curve
 from flaudit.evaluation.truth import read_truth
@@ -23,14 +23,8 @@ from flaudit.stages.settings import Remedy
 
 def figures(study: Study) -> Iterator[tuple[str, list[Panel]]]:
     """Yield each file's name and panels. Curves are means over the seeds; the rest show the first seed."""
-    mnist, fashion = (
-        [
-            run
-            for run in main_runs(study)
-            if (run.variant.federation.dataset, run.variant.attack.attack) == (name, "cba")
-        ]
-        for name in ("mnist", "fashion-mnist")
-    )
+    cells = grouped(main_runs(study), attack_and_data)
+    mnist, fashion = cells["cba", "mnist"], cells["cba", "fashion-mnist"]
     yield "figure-2", [curves({"": _mean_curve(study, mnist)})]
     yield "figures-3-4-8", list(visibility_panels(measures.visibility_of(mnist[0])))
     yield "figures-6-7", [*_before_and_after(mnist[0]), *_before_and_after(fashion[0])]

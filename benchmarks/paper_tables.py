@@ -1,4 +1,4 @@
-"""The paper's tables: as printed, from our run of its methods, and from flaudit's default."""
+"""The paper's tables: as printed, and from our run of its methods. The last three also have flaudit's default."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -47,6 +47,7 @@ def tables(study: Study) -> dict[str, list[Row]]:
         "bound": list(_bounds(study)),
         "table-5": list(_table_5(study)),
         "sweeps": list(_sweeps(study)),
+        "default-repairs": list(_default_repairs(study)),
         "table-2-in-full": list(_in_full("II", cells["II"])),
         "table-3-in-full": list(_in_full("III", cells["III"])),
     }
@@ -55,6 +56,11 @@ def tables(study: Study) -> dict[str, list[Row]]:
 def main_runs(study: Study) -> list[SweptRun]:
     """Return the runs with three attackers and five shots."""
     return _trapped(run for run in study.runs("shots") if run.variant.attack.shots == 5)
+
+
+def attack_and_data(variant: Variant) -> tuple[str, str]:
+    """Return a run's column in the paper's tables."""
+    return variant.attack.attack, variant.federation.dataset
 
 
 def _trapped(runs: Iterable[SweptRun]) -> list[SweptRun]:
@@ -88,7 +94,7 @@ def _tracing_cells(study: Study, table: str) -> dict[tuple, tuple[list[SweptRun]
     runs = _trapped(study.runs(varied))
     for measure in (measures.published, measures.default):
         study.measure(measure, runs)  # All at once, to keep every worker busy.
-    cells = grouped(runs, lambda one: (one.attack.attack, one.federation.dataset, getattr(one.attack, varied)))
+    cells = grouped(runs, lambda one: (*attack_and_data(one), getattr(one.attack, varied)))
     return {key: (cells[key], _scores(study, cells[key], subject)) for key in sorted(cells, key=lambda key: key[0])}
 
 
@@ -105,7 +111,7 @@ def _f1_table(table: str, cells: dict) -> Iterator[Row]:
         row |= {title: _spread(_f1(scores[method])) for method, title in _OURS[table].items()}
         for method, title in _RIVALS.items():
             row[f"{title} (printed)"] = f"{_spread(_f1(scores[method]))} ({printed.SCORES[table, *key, method][2]:.2f})"
-        yield row | {"Default": _spread(_f1(scores["default"]))}
+        yield row
 
 
 def _in_full(table: str, cells: dict) -> Iterator[Row]:
@@ -130,31 +136,23 @@ def _means(scores: Iterable[Sequence[float]]) -> str:
 def _summary(tables: dict[str, dict]) -> Iterator[Row]:
     for table, cells in tables.items():
         names = {method: title.replace("Ours", "The paper's") for method, title in _OURS[table].items()} | _RIVALS
-        for method, title in (names | {"default": "flaudit's default"}).items():
-            source = "paper" if method == "default" else method.split()[0]
-            theirs = [printed.SCORES[table, *key, source] for key in cells]
+        for method, title in names.items():
+            theirs = [printed.SCORES[table, *key, method.split()[0]] for key in cells]
             ours = [mean(_f1(scores[method])) for _, scores in cells.values()]
-            default = [mean(_f1(scores["default"])) for _, scores in cells.values()]
             near = sum(abs(one - other) <= _NEAR for one, other in zip(ours, _f1(theirs), strict=True))
-            halved = sum(
-                1 - best <= (1 - max(one, other)) / 2 + 1e-9
-                for best, one, other in zip(default, ours, _f1(theirs), strict=True)
-            )
-            row = {
+            yield {
                 "Finding": "Rounds" if table == "II" else "Attackers",
                 "Method": title,
                 "Ours": _means(one for _, scores in cells.values() for one in scores[method]),
+                "Printed": _means(theirs),
+                "Cells within 0.10": f"{near} of {len(cells)}",
             }
-            yield (
-                row
-                if method == "default"
-                else row
-                | {
-                    "Printed": _means(theirs),
-                    "Cells within 0.10": f"{near} of {len(cells)}",
-                    "Cells where the default halves the error": f"{halved} of {len(cells)}",
-                }
-            )
+
+
+def _default_repairs(study: Study) -> Iterator[Row]:
+    for (attack, data), runs in grouped(main_runs(study), attack_and_data).items():
+        repaired = _behaviour(one["behaviour"] for one in study.measure(measures.default_repair, runs))
+        yield {"Attack": f"{attack.upper()}, {_DATA[data]}", "Accuracy / attack success, %": repaired}
 
 
 def _readings(tables: dict[str, dict]) -> Iterator[Row]:
@@ -215,11 +213,8 @@ def _stealth(study: Study) -> Iterator[Row]:
             together, chance = map(mean, zip(*(one["maps"][kind] for one in results), strict=True))
             row[f"HFLens, {kind} (chance)"] = f"{together:.0%} ({chance:.0%})"
         rounds = _scores(study, _trapped(runs), "rounds")
-        yield row | {
-            "Round F1: paper's / Krum / default": " / ".join(
-                f"{mean(_f1(rounds[one])):.2f}" for one in ("paper", "krum", "default")
-            )
-        }
+        both = (f"{mean(_f1(rounds[one])):.2f}" for one in ("paper", "krum"))
+        yield row | {"Round F1: paper's / Krum": " / ".join(both)}
 
 
 def _behaviour(pairs: Iterable[Sequence[float]]) -> str:
@@ -234,12 +229,9 @@ def _table_4(study: Study) -> Iterator[Row]:
         "scaled": "with rho = 10/7",
         "every round": "of all the accused's updates",
         "told": "of the true attack's updates",
-        "default": "flaudit's default",
     }
     clean, rows = grouped(study.runs("clean"), lambda one: one.federation.dataset), defaultdict(dict)
-    for (data, attack), runs in grouped(
-        main_runs(study), lambda one: (one.federation.dataset, one.attack.attack)
-    ).items():
+    for (attack, data), runs in grouped(main_runs(study), attack_and_data).items():
         pairs = defaultdict(list)
         for name, chosen in {"clean": clean[data], "backdoored": runs}.items():
             pairs[name] = [
@@ -248,7 +240,6 @@ def _table_4(study: Study) -> Iterator[Row]:
         for result in study.measure(measures.subtraction, runs):
             for name, one in result.items():
                 pairs[name].append(one["behaviour"])
-        pairs["default"] = [one["behaviour"] for one in study.measure(measures.default_repair, runs)]
         column = f"{attack.upper()}, {_DATA[data]}"
         for name, title in titles.items():
             if theirs := printed.TABLE_IV[data, attack].get(name):
@@ -259,11 +250,7 @@ def _table_4(study: Study) -> Iterator[Row]:
 
 def _causes(study: Study) -> Iterator[Row]:
     """The paper's method on MNIST with CBA, as the model and the attackers' effort vary."""
-    usual = [
-        run
-        for run in main_runs(study)
-        if (run.variant.federation.dataset, run.variant.attack.attack) == ("mnist", "cba")
-    ]
+    usual = grouped(main_runs(study), attack_and_data)["cba", "mnist"]
     larger = study.varied(usual, architecture="cnn")
     cells = {
         "As above": usual,
@@ -296,9 +283,7 @@ def _bounds(study: Study) -> Iterator[Row]:
 
 
 def _table_5(study: Study) -> Iterator[Row]:
-    runs = grouped(_trapped(study.runs("shots")), lambda one: (one.attack.attack, one.federation.dataset))[
-        "cba", "mnist"
-    ]
+    runs = grouped(_trapped(study.runs("shots")), attack_and_data)["cba", "mnist"]
     whole = [one["rounds"]["paper"] for one in study.measure(measures.published, runs)]
     results = [one | {"": all_in} for one, all_in in zip(study.measure(measures.ablation, runs), whole, strict=True)]
     five = [one for run, one in zip(runs, results, strict=True) if run.variant.attack.shots == 5]
