@@ -61,10 +61,22 @@ def test_fields_that_name_code_reach_neither_the_log_nor_the_library(site):
     assert vars(built).keys().isdisjoint({"auto_map", "custom_pipelines", "quantization_config", "fusion_config"})
 
 
-@pytest.mark.parametrize("kind", ["rwkv", "mra", "yoso", "timm_wrapper", ["gpt2"]], ids=str)
+@pytest.mark.parametrize("kind", ["rwkv", "mra", "yoso", ["gpt2"]], ids=str)
 def test_model_types_that_fetch_kernels_are_not_built(kind):
     with pytest.raises(InsufficientEvidenceError, match="model type"):
         Architecture(Pretrained(head="causal-lm", config={"model_type": kind}))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"architecture": "hf-hub:maker/planted"}, "plain name"),
+        ({"architecture": "resnet18", "model_args": {"checkpoint_path": "planted.pt"}}, "model_args"),
+    ],
+)
+def test_timm_gets_nothing_that_names_a_file(fields, cause):
+    with pytest.raises(InsufficientEvidenceError, match=cause):
+        Architecture(Pretrained(head="image-classification", config={"model_type": "timm_wrapper"} | fields))
 
 
 @pytest.mark.parametrize("field", ["n_layer", "num_hidden_layers", "num_labels", "n_positions"])

@@ -23,7 +23,7 @@ from flaudit.roundlog.tensor_names import ADAPTER_NAME
 
 Values = TypeVar("Values")
 ADAPTER_PREFIX = "base_model.model."
-_HEADS = ("classifier", "score", "classification_head")
+HEADS = ("classifier", "score", "classification_head")
 # What peft keeps of a layer that it replaced, and tables that older versions saved and newer ones compute.
 _UNUSED = re.compile(r"\.original_module\.|(?:position_ids|\.attn\.bias|\.attention\.bias|masked_bias|inv_freq)$")
 
@@ -140,7 +140,7 @@ def is_replaced(lora: Lora | None, own: str) -> bool:
     """Return whether peft trains a copy of the tensor's layer, which is then tied to no other."""
     layers = own.split(".")[:-1]
     paths = (".".join(layers[: depth + 1]) for depth in range(len(layers)))
-    return lora is not None and any(path.endswith((*lora.modules_to_save, *_HEADS)) for path in paths)
+    return lora is not None and any(path.endswith((*lora.modules_to_save, *HEADS)) for path in paths)
 
 
 @contextmanager

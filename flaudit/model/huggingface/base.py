@@ -19,6 +19,9 @@ from flaudit.support.cpus import usable_cpus
 from flaudit.support.tables import read_text
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+TIMM = "timm_wrapper"
+"""The type under which transformers runs the models of the library timm."""
+_LIBRARY_FIELDS = {"architectures", "pretrained_cfg", "transformers_version"}
 _MAX_JSON_BYTES = 16 * 2**20
 _HASHED_VALUES = 2**15  # At a time, so that no 16-bit tensor is widened whole.
 _HUB_NAME = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -80,14 +83,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    """Return a saved model's configuration. One that timm wrote states no model type."""
+    fields = read_json(folder / CONFIG)
+    return {"model_type": TIMM} | fields if "pretrained_cfg" in fields else fields
+
+
 def model_config(folders: Iterable[Path]) -> dict[str, Any]:
-    """Return the nearest configuration that transformers wrote. A run's own settings often have the same name."""
-    for path in (folder / CONFIG for folder in folders):
+    """Return the nearest configuration that a library wrote. A run's own settings often have the same name."""
+    for folder in folders:
         with suppress(InvalidInputError):
-            if "model_type" in (fields := read_json(path)) and fields.keys() & {
-                "architectures",
-                "transformers_version",
-            }:
+            if "model_type" in (fields := read_config(folder)) and fields.keys() & _LIBRARY_FIELDS:
                 return fields
     return {}
 

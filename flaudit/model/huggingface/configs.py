@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 import transformers
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 
 from flaudit.errors import InvalidInputError
 from flaudit.model.huggingface import UnlistedError
+from flaudit.model.huggingface.base import TIMM
 from flaudit.roundlog.schema import Head, Lora
 from flaudit.support.records import first_problem
 
@@ -17,7 +19,7 @@ TEXT_TYPES = (
     *("gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "modernbert", "mpnet", "mt5", "olmo2", "opt"),
     *("phi", "phi3", "qwen2", "qwen3", "roberta", "smollm3", "t5", "xlm-roberta"),
 )
-IMAGE_TYPES = ("convnext", "convnextv2", "dinov2", "mobilenet_v2", "resnet", "swin", "vit")
+IMAGE_TYPES = ("convnext", "convnextv2", "dinov2", "mobilenet_v2", "resnet", "swin", TIMM, "vit")
 CLASSES: dict[Head, Any] = {
     "sequence-classification": transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     "image-classification": transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
@@ -35,6 +37,7 @@ _OLDER_FIELDS |= {  # DeBERTa's layers read these with getattr, and BLOOM's clas
     *("attention_head_size", "conv_act", "conv_groups", "conv_kernel_size", "embedding_size", "norm_rel_ebd"),
     *("pooler_hidden_size", "position_buckets", "share_att_key", "n_embed"),
 }
+_TIMM_ARGUMENTS = {"global_pool", "img_size", "in_chans"}
 _MAX_LAYERS, _MAX_NUMBER = 512, 2**24
 _LIMITS = {"num_labels": 2**20, "window_size": 32}  # Tables of these sizes are made before any shape is checked.
 _LAYER_COUNT = re.compile(r".*layers?|depths|num_hidden_groups|inner_group_num")
@@ -54,6 +57,8 @@ def config_fields(config: Mapping[str, Any]) -> dict[str, Any]:
         raise UnlistedError(f"the model type {kind!r} is not one that flaudit builds from a configuration")
     if config.get("per_layer_config"):
         raise UnlistedError("flaudit builds no model with a per_layer_config")
+    if kind == TIMM:
+        config = _timm_fields(config)
     own = vars(transformers.CONFIG_MAPPING[kind]()).keys() - vars(transformers.PreTrainedConfig()).keys()
     allowed = {name for name in own if not name.startswith("_")} | _OLDER_FIELDS
     allowed |= transformers.CONFIG_MAPPING[kind].attribute_map.keys()
@@ -64,6 +69,19 @@ def config_fields(config: Mapping[str, Any]) -> dict[str, Any]:
         if "theta" not in name and sum(map(abs, numbers)) > limit:
             raise InvalidInputError(f"the configuration's {name} is above the limit of {limit:,}")
     return {"model_type": kind} | fields
+
+
+def _timm_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Only a plain name and a few arguments reach timm: a prefix or another argument could make it fetch a model."""
+    name, arguments = config.get("architecture"), config.get("model_args") or {}
+    if not (isinstance(name, str) and re.fullmatch(r"\w+(\.\w+)?", name, re.ASCII)):
+        raise UnlistedError(f"a timm model needs the plain name of an architecture, not {name!r}")
+    if not isinstance(arguments, dict) or arguments.keys() - _TIMM_ARGUMENTS or re.search(r"\d{5}", str(arguments)):
+        raise UnlistedError(f"a timm model's model_args may set only {', '.join(sorted(_TIMM_ARGUMENTS))}, up to 9,999")
+    if not find_spec("timm"):
+        raise UnlistedError(f"the model {name!r} needs the library timm, from pip install timm")
+    labels = config.get("num_labels", config.get("num_classes")) or 2  # A base may have no head.
+    return {"architecture": name, "model_args": arguments, "num_labels": labels}
 
 
 def lora_of(config: Mapping[str, Any], *, has_own_base: bool = False) -> Lora:

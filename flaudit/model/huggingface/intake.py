@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from flaudit.errors import InsufficientEvidenceError, InvalidInputError
-from flaudit.model.huggingface.architecture import ADAPTER_PREFIX, Architecture, is_replaced, saved_names
+from flaudit.model.huggingface.architecture import ADAPTER_PREFIX, HEADS, Architecture, is_replaced, saved_names
 from flaudit.model.huggingface.base import ADAPTER_CONFIG, CONFIG, digests_of, read_json, read_weights, require_base
 from flaudit.model.huggingface.chat import template_digest
 from flaudit.model.huggingface.configs import config_fields
@@ -23,7 +23,7 @@ from flaudit.roundlog.schema import Base, Pretrained, Tensor
 from flaudit.roundlog.tensor_names import by_position, guess_manifest
 from flaudit.roundlog.writer import Preamble
 
-_LABELS = re.compile(r"(?:^|\.)(?:classifier|score|classification_head)(?:\.out_proj|\.1)?(?:\.base_layer)?\.weight$")
+_LABELS = re.compile(rf"(?:^|\.)(?:{'|'.join(HEADS)}|fc|head)(?:\.out_proj|\.1)?(?:\.base_layer)?\.weight$")
 _WORDS = re.compile(r"(?:wte|embed_(?:tokens|in|out)|(?:word|tok)_embeddings|shared|lm_head)(?:\.base_layer)?\.weight$")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _ROUNDING, _DRIFT = 2.0**-6, 1e-4  # A server may hold the base in 16 bits, and average it with itself.
@@ -216,7 +216,10 @@ def _sizes(first: Mapping[str, AnyArray], config: Mapping[str, Any]) -> dict[str
 
 
 def _labels(config: Mapping[str, Any], count: int) -> list[str] | None:
-    named = config.get("id2label")
+    named, listed = config.get("id2label"), config.get("label_names")
+    named = (
+        {str(at): name for at, name in enumerate(listed)} if isinstance(listed, list) else named
+    )  # As timm has them.
     labels = [str(named.get(str(at), f"LABEL_{at}")) for at in range(count)] if isinstance(named, dict) else []
     return labels if any(label != f"LABEL_{at}" for at, label in enumerate(labels)) else None
 

@@ -15,10 +15,11 @@ from flaudit.errors import InvalidInputError, UsageError
 from flaudit.model.huggingface import UnlistedError
 from flaudit.model.huggingface.base import (
     ADAPTER_CONFIG,
-    CONFIG,
+    TIMM,
     find_base,
     first_with,
     model_config,
+    read_config,
     read_json,
     require_base,
 )
@@ -74,11 +75,11 @@ class Origin:
             adapter.get("revision"),
         )
         base = require_base(given, name, _text(revision)) if given or lora else find_base(name or "")
-        config = own or read_json((base or require_base(given, name)) / CONFIG)
+        config = own or read_config(base or require_base(given, name))
         mapping = adapter.get("auto_mapping")
         classes = [mapping.get("base_model_class")] if isinstance(mapping, dict) else own.get("architectures")
         head = PEFT_HEADS.get(str(adapter.get("task_type")))
-        if head is None and isinstance(classes, list) and classes:
+        if head is None and isinstance(classes, list) and classes and config.get("model_type") != TIMM:
             head = _head_of(config, str(classes[0]))
         if head is None and adapter.get("task_type"):
             raise UnlistedError(f"flaudit builds no adapter for the task_type {adapter['task_type']!r}")

@@ -7,8 +7,9 @@ from typing import Any
 
 from flaudit.model.arrayfiles import save_arrays
 from flaudit.model.huggingface.architecture import ADAPTER_PREFIX, Architecture, adapted_layers, is_replaced
-from flaudit.model.huggingface.base import ADAPTER_CONFIG, CONFIG, read_weights, require_base
+from flaudit.model.huggingface.base import ADAPTER_CONFIG, CONFIG, TIMM, read_weights, require_base
 from flaudit.model.huggingface.origin import PEFT_HEADS, PROBLEMS
+from flaudit.model.huggingface.photos import TIMM_PROCESSOR
 from flaudit.model.tensors import to_numpy
 from flaudit.roundlog.arrays import AnyArray
 from flaudit.roundlog.schema import Pretrained, Run
@@ -21,6 +22,9 @@ def save_folder(
     architecture, logged = Architecture(described), described.base
     named = {own: state[name] for name, (_, own) in architecture.without_prefix(state).items()}
     files: dict[str, Any] = {}
+    # A timm model is saved without the wrapper that transformers runs it in, unless the clients trained it so.
+    wrapper = f"{architecture.module.base_model_prefix}." if described.config["model_type"] == TIMM else ""
+    wrapper = "" if any(wrapper in name for name in state) else wrapper
     if (lora := described.lora) is not None:
         layers = adapted_layers(named)
         # peft looks for an adapted layer's own tensors inside it.
@@ -33,10 +37,10 @@ def save_folder(
             "task_type": next((task for task, head in PEFT_HEADS.items() if head == described.head), None),
             "base_model_name_or_path": logged and logged.name,
             "revision": logged and logged.revision,
-            "target_modules": layers,
+            "target_modules": [layer.removeprefix(wrapper) for layer in layers],
             "modules_to_save": sorted({*lora.modules_to_save, *replaced}) or None,
         }
-        weights, named = "adapter_model.safetensors", {ADAPTER_PREFIX + own: values for own, values in named.items()}
+        weights, prefix = "adapter_model.safetensors", ADAPTER_PREFIX
     else:
         if logged is not None:
             held = architecture.among(read_weights(require_base(base, logged.name, logged.revision)))
@@ -47,13 +51,17 @@ def save_folder(
         config.update({"architectures": [type(architecture.module).__name__]})
         config.update({"problem_type": problem} if config.num_labels > 1 else {})
         config.update({"id2label": dict(enumerate(labels)), "label2id": None} if labels else {})
-        weights, files[CONFIG] = "model.safetensors", json.loads(config.to_json_string())
-        files |= {"preprocessor_config.json": described.image_processor} if described.image_processor else {}
+        weights, prefix, files[CONFIG] = "model.safetensors", "", json.loads(config.to_json_string())
+        processor = dict(described.image_processor or {})
+        if processor.get("image_processor_type") == TIMM_PROCESSOR:
+            files[CONFIG]["pretrained_cfg"] = {name: processor[name] for name in processor if "processor" not in name}
+        elif processor:
+            files["preprocessor_config.json"] = processor
         files |= {"tokenizer.json": json.loads(described.tokenizer)} if described.tokenizer else {}
     folder.mkdir(exist_ok=True)
     for name, fields in files.items():
         (folder / name).write_text(json.dumps(fields, indent=2) + "\n")
-    save_arrays(folder / weights, named)
+    save_arrays(folder / weights, {prefix + own.removeprefix(wrapper): values for own, values in named.items()})
     return folder / weights
 
 

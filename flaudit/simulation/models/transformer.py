@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from flaudit.datasets import Dataset
 from flaudit.errors import InvalidInputError, UsageError
-from flaudit.model.huggingface.architecture import Architecture
-from flaudit.model.huggingface.base import CONFIG, read_json, read_weights, require_base
+from flaudit.model.huggingface.architecture import HEADS, Architecture
+from flaudit.model.huggingface.base import TIMM, read_config, read_weights, require_base
 from flaudit.model.huggingface.configs import config_fields
 from flaudit.model.huggingface.intake import PretrainedIntake
 from flaudit.model.huggingface.origin import Origin
@@ -25,8 +25,6 @@ from flaudit.roundlog.writer import Preamble
 from flaudit.simulation.models.model import Criterion, Model
 from flaudit.simulation.settings import Federation
 
-_HEADS = ("classifier", "score", "classification_head")
-
 
 class Transformer(Model):
     """Takes and gives what `PretrainedFunction` does, a whole batch at once."""
@@ -34,11 +32,15 @@ class Transformer(Model):
     def __init__(self, dataset: Dataset, federation: Federation) -> None:
         super().__init__()
         self._base, folder = federation.base, require_base(federation.base, None)
-        self._described = _described(config_fields(read_json(folder / CONFIG)), dataset)
+        self._described = _described(config_fields(read_config(folder)), dataset)
         self._is_coarse = federation.precision == "bfloat16"
         architecture = Architecture(self._described)
         self.module: Any = architecture.module
         self.module.name_or_path = self._base
+        self._heads = [name for name, _ in self.module.named_children() if name.endswith(HEADS)]
+        if self._described.config["model_type"] == TIMM:
+            last = self.module.timm_model.get_classifier()
+            self._heads = [name for name, layer in self.module.named_modules() if layer is last]
         self._fill(architecture.among(read_weights(folder)), architecture.keys)
         if federation.lora:
             self._adapt(federation.lora)
@@ -49,8 +51,7 @@ class Transformer(Model):
         state = {keys[own]: tensor for own, tensor in weights.items()}
         made: dict[int, nn.Parameter] = {}
         for key, empty in self.module.named_parameters(remove_duplicate=False):
-            is_head = key.split(".")[0].endswith(_HEADS)
-            if key not in state and not (is_head or "pooler" in key):
+            if key not in state and not (self._is_head(key) or "pooler" in key):
                 raise InvalidInputError(f"the base {self._base} lacks the tensor {key!r}")
             if key in state:
                 state[key] = made.setdefault(id(state[key]), nn.Parameter(state[key].float()))
@@ -60,16 +61,20 @@ class Transformer(Model):
 
     def _adapt(self, rank: int) -> None:
         """Put LoRA on every linear or dense convolutional layer but the last. A classifier's head is trained whole."""
-        heads = [name for name, _ in self.module.named_children() if name.endswith(_HEADS)]
         layers = [
             name
             for name, layer in self.module.named_modules()
             if isinstance(layer, nn.Linear | Conv1D | nn.Conv2d) and getattr(layer, "groups", 1) == 1
-            if name.split(".")[0] not in heads and layer is not self.module.get_output_embeddings()
+            if not self._is_head(name) and layer is not self.module.get_output_embeddings()
         ]
-        config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers, modules_to_save=heads or None)
+        config = peft.LoraConfig(
+            r=rank, lora_alpha=2 * rank, target_modules=layers, modules_to_save=self._heads or None
+        )
         with warnings.catch_warnings(action="ignore"):  # It says that it transposes GPT-2's layers.
             self.module = peft.get_peft_model(self.module, config)
+
+    def _is_head(self, name: str) -> bool:
+        return any(f"{name}.".startswith(f"{head}.") for head in self._heads)
 
     def train(self, mode: bool = True) -> Self:
         """Stay in evaluation mode: dropout would draw on the generator that threads share."""
