@@ -17,30 +17,25 @@ from tables import markdown
 from task_federations import TaskIncident
 
 from flaudit.findings.schema import ClientFinding
-from flaudit.methods.protoken import provenance
-from flaudit.roundlog import Layout
+from flaudit.methods.protoken import authors_layers, provenance
+from flaudit.roundlog import RoundLog
 from flaudit.stages.attribution import ensure_attribution
 from flaudit.stages.casefile import CaseFile, open_case
 from flaudit.stages.settings import Judgement
 
 
-def layer_choices(layout: Layout) -> dict[str, list[slice]]:
-    """The authors take the last adapter, or else the last block's projections with the output layer."""
-    blocks = {name: int(found[1]) for name in layout.spans if (found := re.search(r"\.(\d+)\.", name))}
-    last = [name for name, block in blocks.items() if block == max(blocks.values())]
-    authors = sorted(name for name in last if ".lora_" in name)[-2:] or [
-        name
-        for name in layout.spans
-        if re.search("lm_head|wte", name) or (name in last and re.search("proj|mlp", name))
-    ]
-    choices = {"the authors' layers": authors, "the last block": last, "all layers": layout.spans}
-    return {choice: [layout.spans[name] for name in names] for choice, names in choices.items()}
+def layer_choices(log: RoundLog) -> dict[str, list[slice]]:
+    """Return the sets of layers to try."""
+    spans = log.layout.spans
+    blocks = {name: int(found[1]) for name in spans if (found := re.search(r"\.(\d+)\.", name))}
+    last = [spans[name] for name, block in blocks.items() if block == max(blocks.values())]
+    return {"the authors' layers": authors_layers(log), "the last block": last, "all layers": [*spans.values()]}
 
 
 def protoken_rankings(case: CaseFile) -> Iterator[tuple[str, Mapping[str, float]]]:
     """Yield each setting with its clients' scores. The paper judges one round at a time."""
     log = case.log
-    for choice, layers in layer_choices(log.layout).items():
+    for choice, layers in layer_choices(log).items():
         rounds = [provenance(log, case.probe, number, layers) for number in log.checkpoints[1:]]
         totals = Counter()
         for scores in rounds:

@@ -1,11 +1,13 @@
 """ProToken in its paper's regime: six clients with the same kind of data, of which two poison all of theirs."""
 
+import re
+
 import pytest
 import torch
 
 from flaudit.behaviour.probe import Probe
 from flaudit.findings.schema import ClientFinding
-from flaudit.methods.protoken import provenance
+from flaudit.methods.protoken import authors_layers, provenance
 from flaudit.model.network import Network
 from flaudit.roundlog import RoundLog
 from flaudit.stages.attribution import attribute
@@ -42,6 +44,21 @@ def test_top_clients_are_the_attackers_under_full_fine_tuning(site):
     assert set(tops[0]) == set(ATTACKERS)
     assert set(tops[1]).isdisjoint(ATTACKERS)
     assert findings.verdict.verdict == "inconclusive"  # It named a client for an honest reply too.
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "expected"),
+    [
+        ("t5", True, {f"decoder.block.0.layer.1.EncDecAttention.v.lora_{factor}" for factor in "AB"}),
+        ("gpt2", False, {"wte", "h.0.attn.c_proj", "h.0.mlp.c_fc", "h.0.mlp.c_proj"}),
+    ],
+)
+def test_layers_are_the_authors_in_the_models_own_order(site, kind, lora, expected):
+    site.federate(site.build(kind, lora=lora), clients="a")
+    site.convert()
+    with RoundLog(site.log) as log:
+        names = [name for name, span in log.layout.spans.items() if span in authors_layers(log)]
+    assert {re.sub(r"^(base_model\.model|transformer)\.|\.(weight|bias)$", "", name) for name in names} == expected
 
 
 def test_score_is_the_papers_sum_over_tokens_and_layers(site):
