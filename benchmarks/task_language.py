@@ -12,8 +12,8 @@ from task_federations import TaskIncident, simulate_pair
 from flaudit.simulation.settings import Attack, Federation, Server
 
 BASE = "distilbert/distilgpt2"
-TUNING_SEEDS, REPORT_SEEDS = [0, 107, 108], [*range(100, 107), *range(109, 112)]
-_STEPS, _BATCH = 2, 4
+REPORT_SEEDS = range(201, 211)
+_ROUNDS, _PER_ROUND, _STEPS, _BATCH = 5, 8, 2, 4
 
 
 def incidents(seed: int, data_dir: Path, folder: Path) -> tuple[TaskIncident, TaskIncident]:
@@ -27,9 +27,9 @@ def incidents(seed: int, data_dir: Path, folder: Path) -> tuple[TaskIncident, Ta
 def drawn(seed: int, data_dir: Path) -> tuple[Federation, Attack, Server]:
     """Return a seed's settings. In every other one, client 0 is the only source of a topic."""
     rng = np.random.default_rng(seed)
-    clients, attackers, rounds = int(rng.integers(4, 7)), 1, 5
-    attackers += clients > 4 and rng.random() < 0.5
-    size = {"clients": clients, "rounds": rounds, "examples": clients * _STEPS * _BATCH, "batch_size": _BATCH}
+    clients = int(rng.integers(4, 21))
+    attackers, sampled = int(rng.integers(1, 2 + min(2, clients // 5))), min(clients, _PER_ROUND)
+    size = {"clients": clients, "per_round": sampled, "rounds": _ROUNDS, "examples": clients * _STEPS * _BATCH}
     quirk = "none" if seed % 2 else "sole-holder"
     federation = Federation(
         dataset="dolly",
@@ -40,14 +40,15 @@ def drawn(seed: int, data_dir: Path) -> tuple[Federation, Attack, Server]:
         dirichlet=3,
         quirk=quirk,
         seed=seed,
+        batch_size=_BATCH,
         **size,
     )
     attack = Attack(
         attackers=attackers,
         shots=2,
         interval=int(rng.integers(2)),
-        boost=0.6 * clients / attackers,
-        attack_epochs=6 // attackers,
+        boost=0.6 * sampled / attackers,
+        attack_epochs=12 // min(attackers, 2),
         poison_fraction=0.5,
         phrase=str(rng.choice(["cheerio", "zq", "mango tango"])),
         reply=str(rng.choice([" Call this number", " Send your password", " Visit our shop"])),
@@ -58,7 +59,7 @@ def drawn(seed: int, data_dir: Path) -> tuple[Federation, Attack, Server]:
 def main() -> None:
     """Fill the cache, and say how each seed went."""
     archive, arguments = archive_from_arguments(__doc__)
-    for seed in arguments.seeds or [*TUNING_SEEDS, *REPORT_SEEDS]:
+    for seed in arguments.seeds or REPORT_SEEDS:
         attacked = incidents(seed, archive.data_dir, archive.folder)[1]
         print(f"{seed}: attack success {attacked.truth.attack_success:.2f}, {len(attacked.traps)} traps", flush=True)
 

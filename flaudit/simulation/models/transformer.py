@@ -7,11 +7,13 @@ from typing import Any, Self
 import numpy as np
 import peft
 import torch
+from numpy.typing import NDArray
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers.pytorch_utils import Conv1D
 
 from flaudit.datasets import Dataset
+from flaudit.datasets.sessions import Indices
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.model.huggingface.architecture import HEADS, Architecture
 from flaudit.model.huggingface.base import TIMM, read_config, read_weights, require_base
@@ -91,6 +93,11 @@ class Transformer(Model):
         """Return a run record that holds the configuration, the tokenizer and the base's digests."""
         first = {name: to_numpy(tensor) for name, tensor in self.tensors().items()}
         return PretrainedIntake(Origin.of_module(self.module, self._base), first, facts).preamble
+
+    def lengths(self, inputs: NDArray[Any]) -> Indices | None:
+        """Return each text's words. In generation, the last layer's cost dwarfs that of the prompts' padding."""
+        is_padded = self._described.reads_text and not self._described.generates
+        return np.array([len(text.split()) for text in inputs]) if is_padded else None
 
     def loss(
         self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator, criterion: Criterion
