@@ -36,7 +36,7 @@ class Job:
         self.rounds = [sampling_order(settings, 1 + at)[: settings.sampled] for at in range(self.recipe.rounds)]
         seed = int(stream(settings.seed, "model").integers(2**63))
         self.model = build_model(settings.architecture, dataset, seed, settings).to(memory_format=torch.channels_last)
-        facts = {"aggregation": Aggregation(rule="mean"), "source": {}, "task": dataset.task}
+        facts = {"aggregation": Aggregation(rule="mean"), "source": {}, "task": dataset.task, "class_names": None}
         self.task = task_of(dataset, settings.base and self.model.preamble(dataset, **facts).run)  # For its tokenizer.
         self.state = {name: tensor.detach() for name, tensor in self.model.tensors().items()}
         self._trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
