@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ _CACHED_A_ROUND, _MAX_CACHE = 32, 2**26  # Bytes.
 _REMEMBERED = 4096  # Arrays whose place is kept, so that a short log is searched only once.
 
 
+@cache
 def _hdf5_type(dtype: str) -> np.dtype[Any]:
     return numpy_type(_STAND_INS.get(dtype, dtype))
 
@@ -165,18 +166,28 @@ class Hdf5Sink:
         # A buffered write fails only when its dataset is closed, after which the library crashes the process.
         access.set_sieve_buf_size(0)
         creation.set_obj_track_times(False)
+        self._linking, self._storing = h5py.h5p.create(h5py.h5p.LINK_CREATE), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        self._linking.set_create_intermediate_group(True)
+        self._storing.set_obj_track_times(False)
+        self._uncommitted: set[str] = set()
         with _writing():
             self._file = h5py.File(h5py.h5f.create(os.fsencode(path), h5py.h5f.ACC_EXCL, creation, access))
 
     def put_record(self, name: str, raw: bytes) -> None:
         """Store a record."""
         self.put_array(name, np.frombuffer(raw, np.uint8))
+        self._uncommitted.clear()
 
     def put_array(self, name: str, stored: AnyArray) -> None:
-        """Store an array that is already in stored form, in place of any under that name."""
-        with _writing():
-            self.discard(name)
-            self._file.create_dataset(name, data=stored.view(_hdf5_type(stored.dtype.name)), track_times=False)
+        """Store an array that is already in stored form, in place of any under that name since the last record."""
+        values = stored.view(_hdf5_type(stored.dtype.name))
+        with _writing():  # `create_dataset` would take most of the time of a log of small updates.
+            if name in self._uncommitted:
+                self.discard(name)
+            self._uncommitted.add(name)
+            form = h5py.h5t.py_create(values.dtype), h5py.h5s.create_simple(values.shape)
+            dataset = h5py.h5d.create(self._file.id, name.encode(), *form, dcpl=self._storing, lcpl=self._linking)
+            dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, values)
 
     def array(self, name: str, expected: Array) -> AnyArray:
         """Read an array back."""

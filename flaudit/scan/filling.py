@@ -55,11 +55,12 @@ def fill_scan(
     """
     files = [question.file for question in questions]
     with threads_per_operation(1), ExitStack() as stack:
-        scanner = Scanner(log, [question.probe for question in questions], with_pushes=with_pushes)
+        released = log.model(stretches[-1].after)
+        scanner = Scanner(log, released, [question.probe for question in questions], with_pushes=with_pushes)
         vectors = np.empty((len(questions), log.layout.size), np.float32)
         for vector, question in zip(vectors, questions, strict=True):
             vector[:] = _begin(question, log)
-        executor = cluster or stack.enter_context(worker_pool(threads or _useful_threads(questions[0].probe)))
+        executor = cluster or stack.enter_context(worker_pool(threads or _useful_threads(questions[0].probe, released)))
 
         def fill(description: str, tasks: Sequence[Task], is_survey: bool) -> None:
             for file in files if tasks else ():  # New rows have no resemblance.
@@ -115,9 +116,8 @@ def _begin(question: Question, log: RoundLog) -> Vector:
     return gradient
 
 
-def _useful_threads(probe: Probe) -> int:
+def _useful_threads(probe: Probe, weights: Vector) -> int:
     """Return how many threads can be kept busy. On a tiny model, they would only queue for Python's lock."""
-    weights = probe.released.numpy()
     unlocked = weights.nbytes / _HASHED_A_SECOND
     if unlocked < usable_cpus() * _LOCKED_SECONDS:
         unlocked += timeit(partial(probe.outputs, weights), timer=time.thread_time, number=1)

@@ -52,8 +52,8 @@ class Scanner:
     A number depends neither on the other questions nor on the other changes that are measured with it.
     """
 
-    def __init__(self, log: RoundLog, probes: Sequence[Probe], *, with_pushes: bool) -> None:
-        network, released = probes[0].network, probes[0].released.numpy()
+    def __init__(self, log: RoundLog, released: Vector, probes: Sequence[Probe], *, with_pushes: bool) -> None:
+        network = probes[0].network
         self._log, self._network, self._with_pushes = log, network, with_pushes
         self._path, self._digest, self._count = log.path.absolute(), log.digest, log.layout.parameter_count
         self._factory, self._device, self._source = network.factory, str(network.device), network.source
