@@ -22,7 +22,7 @@ from flaudit.scan.sketch import matrices_of
 REFERENCE_SIZE = 32
 """How many changes show what is usual."""
 _COLUMNS = 1024  # Wider layers are cut into blocks, which keeps the cost linear.
-_MOMENTS = 18_000_000
+MOMENTS = 18_000_000
 """Blocks are narrower where all their moments would hold more values than this, and than the model."""
 _ROWS, _PRODUCTS = 2048, 2**27
 """So many rows of the reference changes estimate a block, and more where it is narrow enough for so many products."""
@@ -84,7 +84,6 @@ class _Block:
         self._moments, self._activity = np.zeros((len(columns),) * 2, np.float32), np.zeros(rows, np.float32)
         self._waiting: list[Vector] = []
         self._energies: list[float] = []
-        self._factor: tuple[float, torch.Tensor] | None = None
         self._stride = math.ceil(rows * REFERENCE_SIZE / max(_ROWS, _PRODUCTS // len(columns) ** 2))
 
     def observe(self, change: Vector, turn: int) -> None:
@@ -111,11 +110,9 @@ class _Block:
             self._of(part)[:] = 0 if is_change else self._of(whole)
             return
         moments, activity, matrix = torch.from_numpy(self._moments), self._activity, self._of(whole)
-        if self._factor is None or self._factor[0] != damping:
-            damped = moments / (damping * moments.diagonal().mean() + 1e-30)
-            damped.diagonal().add_(1)
-            self._factor = damping, torch.linalg.cholesky(damped)
-        solved = torch.cholesky_solve(torch.tensor(matrix).T, self._factor[1]).T.numpy()
+        damped = moments / (damping * moments.diagonal().mean() + 1e-30)
+        damped.diagonal().add_(1)
+        solved = torch.cholesky_solve(torch.tensor(matrix).T, torch.linalg.cholesky(damped)).T.numpy()
         # In an embedding table the input picks a row, so a row that nobody moves is new too.
         idleness = (1 / (1 + np.square(activity / (damping * activity.mean()))))[:, None]
         unit = float(np.median(self._energies)) if is_change else 1.0
@@ -135,7 +132,7 @@ class _Block:
 def _blocks(layout: Layout) -> Iterator[_Block]:
     matrices = [(span, rows, range((span.stop - span.start) // rows)) for span, rows in matrices_of(layout)]
     all_columns = sum(len(columns) for *_, columns in matrices)
-    widest = min(_COLUMNS, max(1, max(_MOMENTS, layout.size) // max(1, all_columns)))
+    widest = min(_COLUMNS, max(1, max(MOMENTS, layout.size) // max(1, all_columns)))
     for span, rows, columns in matrices:
         width = math.ceil(len(columns) / math.ceil(len(columns) / widest))
         for first in columns[::width]:

@@ -1,10 +1,10 @@
 """One investigation in progress: its findings, and whatever is costly to derive, derived once."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
@@ -30,11 +30,14 @@ if TYPE_CHECKING:
     from flaudit.behaviour.reference import ReferenceData
     from flaudit.model.network import Network
 
+Shared = TypeVar("Shared")
+
 
 class CaseFile:
     """Stages that find their scan in the cache never load torch, so those imports are deferred.
 
-    A `sibling` is an open case about the same model of the same log, whose architecture and sizes this one shares.
+    A `sibling` is an open case about the same model of the same log, with the same clean data. This one shares
+    whatever does not depend on the samples.
 
     Attributes:
         findings: The stream so far.
@@ -51,6 +54,7 @@ class CaseFile:
     def __init__(self, findings: Findings, log: RoundLog, inquiry: Inquiry, sibling: "CaseFile | None" = None) -> None:
         self.findings, self.log, self.inquiry, self._sibling = findings, log, inquiry, sibling
         self._held, self.is_order_doubtful = ExitStack(), False
+        self._derived: dict[object, object] = sibling._derived if sibling else {}
         recorded = findings.of(Sample)
         given = {file_sha256(path): path for path in inquiry.sample}
         self.samples = given or {sample.sha256: Path(sample.path) for sample in recorded}
@@ -143,16 +147,18 @@ class CaseFile:
     @cached_property
     def reference(self) -> "ReferenceData | None":
         """The operator's clean data, if there is any."""
-        if self.inquiry.reference is None:
+        if (path := self.inquiry.reference) is None:
             return None
         from flaudit.behaviour.reference import load_reference
 
-        return load_reference(self.inquiry.reference, self.log, self.probe, self.released, self.trusts_scale)
+        probe, behaviour = self.probe, self.probe.behaviour
+        form = probe.task, behaviour.inputs.shape[1:], behaviour.inputs.dtype, behaviour.outputs.shape[1]
+        return self._once(form, lambda: load_reference(path, self.log, probe, self.released, self.trusts_scale))
 
-    @cached_property
+    @property
     def reference_sha256(self) -> str | None:
         """The digest by which steps record the clean data."""
-        return None if self.inquiry.reference is None else file_sha256(self.inquiry.reference)
+        return None if (path := self.inquiry.reference) is None else self._once(path, lambda: file_sha256(path))
 
     @cached_property
     def scanning(self) -> Scanning:
@@ -179,7 +185,8 @@ class CaseFile:
         if (reference := self.reference) is None or self.probe.task != "classification":
             earlier = (verdict.evidence.get("controls") for verdict in reversed(self.findings.of(Verdict)))
             return Trace(self.scan, known_controls=next((known for known in earlier if isinstance(known, dict)), None))
-        return Trace(self.scan, controls=lambda: self.scans_of(reference.controls(self.probe)))
+        key = id(reference), *self.probe.classification.labels.unique().tolist()
+        return Trace(self.scan, controls=lambda: self.scans_of(self._once(key, lambda: reference.controls(self.probe))))
 
     def is_untargeted(self, accused: Mapping[str, Collection[int]]) -> bool:
         """Return whether a screen finds these updates to be aimless damage. A large log is not read again for that."""
@@ -198,13 +205,20 @@ class CaseFile:
         from flaudit.behaviour.probe import Probe
 
         samples, count = {describe(sample).sha256: sample for sample in inputs[:, None]}, self.scanning.at_once
+        files = {digest: self._file_for(["control", digest]) for digest in samples}
         asked = [
-            (Probe(self.log, self.network, sample, self.released, self.claim), self._file_for(["control", digest]))
-            for digest, sample in samples.items()
+            (Probe(self.log, self.network, samples[digest], self.released, self.claim), file)
+            for digest, file in files.items()
+            if self.inquiry.model is not None or not self.scanning.is_projected(file)
         ]
         for at in range(0, len(asked), count):
             self.scanning.fill(asked[at : at + count], is_control=True)
-        return (self.scanning.scan_in(file) for _, file in asked)
+        return map(self.scanning.scan_in, files.values())
+
+    def _once(self, key: object, derive: Callable[[], Shared]) -> Shared:
+        if key not in self._derived:
+            self._derived[key] = derive()
+        return cast(Shared, self._derived[key])
 
     def _file_for(self, samples: Sequence[object]) -> RowFile:
         step = self.findings.step("similarity")

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from flaudit.behaviour.probe import Probe
 
 _ROUNDS_AHEAD = 1000
-_GRADIENT_VALUES = 2**28  # One pass asks as many questions as have so many values in their gradients.
+_GRADIENT_VALUES = 2**28
+"""One pass asks as many questions as have so many values in their gradients, and keeps as many second moments."""
 _AT_ONCE = 40  # Each holds two files open.
 _SMALL_VALUES, _SMALL_ROWS = 2**20, 20_000
 
@@ -58,9 +59,13 @@ class Scanning:
         folder = folder_for(self._log, self._inquiry.cache_dir)
         return RowFile(folder, identity, answer_type(self._log), self._rows.stop)
 
+    def is_projected(self, file: RowFile) -> bool:
+        """Return whether every change has its influence, which is all that a control needs."""
+        return file.has(self._rows, PROJECTED) and self._sizes.has(self._rows)
+
     def is_finished(self, file: RowFile) -> bool:
         """Return whether a question's scan is whole."""
-        return file.has(slice(0, 1), COMPARED) and file.has(self._rows, PROJECTED) and self._sizes.has(self._rows)
+        return file.has(slice(0, 1), COMPARED) and self.is_projected(file)
 
     def scan_in(self, file: RowFile) -> Scan:
         """Return a question's scan."""
@@ -70,14 +75,14 @@ class Scanning:
         """Finish the scans of some questions in one pass. A control needs neither pushes nor resemblance."""
         from flaudit.methods.influence.directions import Directions
         from flaudit.scan.filling import Question, fill_scan
+        from flaudit.scan.whitening import MOMENTS
 
         log, inquiry, survey = self._log, self._inquiry, survey_of(self._stretches)
         layout = asked[0][0].network.unflattened
+        room = 0 if is_control else _GRADIENT_VALUES // max(MOMENTS, log.layout.size) or 1
         methods = [
-            Directions(
-                Scan(log, survey, self._sizes.rows, file.rows), layout, inquiry.threads, is_alone=len(asked) == 1
-            )
-            for _, file in asked
+            Directions(Scan(log, survey, self._sizes.rows, file.rows), layout, inquiry.threads, has_room=at < room)
+            for at, (_, file) in enumerate(asked)
         ]
         questions = [Question(*pair, method.whitened) for pair, method in zip(asked, methods, strict=True)]
         with nullcontext() if inquiry.scheduler is None else cluster_executor(inquiry.scheduler) as cluster:

@@ -32,7 +32,7 @@ def test_moments_of_a_large_flat_model_stay_within_their_limit():
     layout = Layout([Tensor(name="weight", shape=(10, 10**6), dtype="float32", role="parameter")])
     widths = [len(block._moments) for block in whitening._blocks(layout)]
     assert sum(widths) == 10**6
-    assert sum(width**2 for width in widths) <= whitening._MOMENTS
+    assert sum(width**2 for width in widths) <= whitening.MOMENTS
 
 
 def test_log_longer_than_its_survey_gives_the_same_attackers(incident, monkeypatch, tmp_path):

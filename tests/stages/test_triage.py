@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from flaudit.behaviour import reference
+from flaudit.behaviour.probe import Probe
 from flaudit.datasets import load_dataset
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.findings import Findings, read_findings
@@ -46,6 +48,20 @@ def test_samples_share_their_reads_of_the_log(incident, samples, tmp_path, monke
     reads, update = [], RoundLog.update
     monkeypatch.setattr(RoundLog, "update", lambda *given: reads.append(given) or update(*given))
     assert reads_for(samples[:3], "three") < 1.5 * reads_for(samples[0], "one")
+
+
+def test_samples_share_the_reference_data_and_its_controls(incident, samples, tmp_path, monkeypatch):
+    digits, loads, gradients = load_dataset("digits").test, [], []
+    np.savez(tmp_path / "clean.npz", x=digits.inputs[:60], y=digits.labels[:60])
+    inquiry = Inquiry(sample=samples[1], reference=tmp_path / "clean.npz", released=12, cache_dir=tmp_path / "alone")
+    load, gradient = reference.load_arrays, Probe.gradient
+    monkeypatch.setattr(reference, "MAX_CONTROLS", 3)
+    expected = attribute(incident.log, inquiry)
+    monkeypatch.setattr(reference, "load_arrays", lambda path: loads.append(path) or load(path))
+    monkeypatch.setattr(Probe, "gradient", lambda probe: gradients.append(probe) or gradient(probe))
+    result = triage(incident.log, replace(inquiry, sample=[samples[1]] * 3, cache_dir=tmp_path / "together"))
+    assert list(result.outcomes) == [expected] * 3
+    assert (len(loads), len(gradients)) == (1, 1 + 3)
 
 
 def test_groups_join_through_a_shared_client(monkeypatch):

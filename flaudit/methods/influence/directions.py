@@ -32,17 +32,17 @@ class Directions:
         survey: Some stretches of the scan. Their rows need not be filled until a direction is asked for.
         layout: Where the model's matrices lie.
         threads: How many to use.
-        is_alone: Whether no other question is asked, so that there is room to keep what is usual.
+        has_room: Whether there is room to keep what is usual until the resemblance needs it.
     """
 
-    def __init__(self, survey: Scan, layout: Layout, threads: int | None, *, is_alone: bool) -> None:
-        self._survey, self._layout, self._threads, self._is_alone = survey, layout, threads, is_alone
+    def __init__(self, survey: Scan, layout: Layout, threads: int | None, *, has_room: bool) -> None:
+        self._survey, self._layout, self._threads, self._has_room = survey, layout, threads, has_room
         self._kept: Whitening | None = None
 
     def whitened(self, gradient: Vector) -> Vector:
         """Return the whitened gradient. A direction of average use keeps about its length."""
         whitening = self._whitening()
-        self._kept = whitening if self._is_alone else None
+        self._kept = whitening if self._has_room else None
         direction = whitening.new_part(gradient, DAMPING) / np.float32(DAMPING)
         for span in layers_of(self._layout)[-1]:  # Biases and scales have no inputs that could be rare.
             direction[span] = gradient[span]
