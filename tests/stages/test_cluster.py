@@ -10,20 +10,25 @@ import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from dask import config
 from distributed import Client
 
 from flaudit import cluster
 from flaudit.cluster import cluster_executor
+from flaudit.datasets import load_dataset
 from flaudit.errors import InvalidInputError, RuleError, UsageError
 from flaudit.inspection.summary import info
+from flaudit.methods.screening.settings import Screening
 from flaudit.roundlog import RoundLog
 from flaudit.scan import rows as scan
 from flaudit.scan.scanner import Scanner
 from flaudit.stages.attribution import attribute
 from flaudit.stages.casefile import open_case
+from flaudit.stages.screen import screen
 from flaudit.stages.settings import Inquiry
+from flaudit.stages.triage import triage
 from flaudit.support import progress
 
 # Unless it is told its host, Dask finds its own address by pointing a socket at a public one.
@@ -94,6 +99,20 @@ def test_workers_read_the_log_and_give_the_local_findings(incident, inquiry, mon
     expected = local_lines(incident, inquiry)
     monkeypatch.setattr(Scanner, "_measure", lambda *_: pytest.fail("the client scanned a stretch itself"))
     assert attribute(incident.log, inquiry).lines == expected
+
+
+def test_workers_give_the_local_triage(incident, inquiry, tmp_path, monkeypatch):
+    np.save(tmp_path / "plain.npy", load_dataset("digits").test.inputs[0])
+    inquiry = replace(inquiry, sample=[incident.trap, tmp_path / "plain.npy"])
+    expected = triage(incident.log, replace(inquiry, scheduler=None, cache_dir=tmp_path / "local"))
+    monkeypatch.setattr(Scanner, "_measure", lambda *_: pytest.fail("the client scanned a stretch itself"))
+    assert triage(incident.log, inquiry) == expected
+
+
+def test_workers_give_the_local_screen(incident, dask, tmp_path, monkeypatch):
+    expected = screen(incident.log, Screening(cache_dir=tmp_path / "local"))
+    monkeypatch.setattr(RoundLog, "update", lambda *_: pytest.fail("the client read an update itself"))
+    assert screen(incident.log, Screening(cache_dir=tmp_path / "remote", scheduler=dask.address)) == expected
 
 
 def test_command_needs_only_the_scheduler_and_a_relative_path(incident, inquiry, tmp_path):
