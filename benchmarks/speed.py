@@ -1,22 +1,20 @@
-"""Whole-process times and memory, each against a yardstick from the same run. It prints Markdown tables.
+"""Whole-process times and memory, each against a yardstick from the same run. It prints a Markdown table.
 
-python benchmarks/speed.py FOLDER [TABLE ...]
+python benchmarks/speed.py FOLDER [PART ...]
 
-The logs, 27 GB in all, are written to the folder once and kept. Each large one must fit in the page cache.
+The logs, 19 GB in all, are written to the folder once and kept. Each large one must fit in the page cache.
 """
 
 import argparse
-import json
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tables import markdown
-from timing import logs
+from timing import logs, recording
 from timing.processes import FLAUDIT, PYTHON, Cost, cost_of
 
 from flaudit.findings import read_findings
@@ -24,66 +22,79 @@ from flaudit.findings.schema import Push
 
 Row = dict[str, object]
 _SAMPLES = Path(__file__).absolute().parents[1] / "sample_logs"
-_LATER_STAGES = f"{FLAUDIT} detect-rounds | {FLAUDIT} attribute | {FLAUDIT} repair --model-out $OUT/fixed.safetensors"
+_JUDGING = f"{FLAUDIT} detect-rounds | {FLAUDIT} attribute"
+_FROM_PYTHON = (
+    "import sys; from flaudit.stages.attribution import attribute; from flaudit.stages.settings import Inquiry; "
+    "attribute(sys.argv[1], Inquiry(sample=sys.argv[2]))"
+)
+_PASS, _FIRST, _COPY = "One SHA-256 pass", "`attribute`", "A copy, flushed to the disk"
 _FIRST_ROUNDS = f"--released {logs.NARROW.rounds}"
+
+
+def large(folder: Path) -> Iterator[Row]:
+    """Questions about 8.4 GB of ResNet-18 updates, and converting them."""
+    log, sample = logs.LARGE.made_in(folder)
+    inputs, files = np.load(sample), [f"question-{at}.npy" for at in range(16)]
+    for at, name in enumerate(files):
+        np.save(folder / name, np.roll(inputs, at, axis=-1))
+    asking, other = (f"{log.name} --sample {name}" for name in files[:2])
+    work = {
+        _PASS: (_one_pass(log), None),
+        _FIRST: (f"rm -rf scans && {FLAUDIT} attribute {asking} --cache-dir scans > large.jsonl", _PASS),
+        "The same from Python": (f"{PYTHON} -c '{_FROM_PYTHON}' {log.name} {sample.name}", _PASS),
+        "The same as a pipe of three stages": (f"{FLAUDIT} similarity {asking} | {_JUDGING}", _PASS),
+        "A second question": (f"cp -r scans $OUT && {FLAUDIT} attribute {other} --cache-dir $OUT/scans", _FIRST),
+        "`triage` of 16 samples": (f"{FLAUDIT} triage {log.name} --sample {' --sample '.join(files)}", _FIRST),
+        "A plain script, influences only": (f"{PYTHON} -m timing.plain {log.name} {sample.name} plain.npy", _FIRST),
+        _COPY: (f"cp --reflink=never {log.name} $OUT/log && sync $OUT/log", None),
+        "`convert` to a directory": (f"{FLAUDIT} convert {log.name} -o $OUT/log", _COPY),
+    }
+    costs: dict[str | None, Cost] = {}
+    for label, (command, yardstick) in work.items():
+        costs[label] = cost_of(command, folder, repeats=2 if label in (_PASS, _FIRST) else 1, log=log)
+        yield _row(label, costs[label], yardstick, costs.get(yardstick))
+    _check_large_results(folder)
+
+
+def photographs(folder: Path) -> Iterator[Row]:
+    """The first question about as large a log, with inputs of 224 by 224 pixels."""
+    log, _ = logs.PHOTOGRAPHS.made_in(folder)
+    yardstick = cost_of(_one_pass(log), folder, repeats=2, log=log)
+    yield _row("`attribute` at 224 by 224 pixels", _attribute(logs.PHOTOGRAPHS, folder, repeats=2), _PASS, yardstick)
+
+
+def million(folder: Path) -> Iterator[Row]:
+    """A million updates of a tiny model, which show what each update costs in Python."""
+    yield _row("`attribute` on a million updates", _attribute(logs.MILLION, folder))
+
+
+def recorder(folder: Path) -> Iterator[Row]:
+    """The recorder's calls in one round, against the training of clients that work in parallel."""
+    for label, build, epochs in recording.ROUNDS:
+        training, calls = recording.median_round(build(), epochs, folder)
+        ratio = f"{calls / training:.1%}"
+        yield {"Work": f"Recording a round: {label}", "Seconds": f"{calls:.3f}", "Against": "Training", "Ratio": ratio}
 
 
 def small(folder: Path) -> Iterator[Row]:
     """Commands on a log of the first paper's size, against `import torch`."""
     log, sample = logs.PAPER.made_in(folder)
-    question = f"{log.name} --sample {sample.name}"
     example, trap, truth = (shlex.quote(str(_SAMPLES / name)) for name in ("backdoored.h5", "trap.pt", "truth.json"))
     cost_of(f"{FLAUDIT} repair {example} --sample {trap} --model-out example.npz --force > example.jsonl", folder)
     work = {
         "`import torch`": f"{PYTHON} -c 'import torch'",
         "`--help`": f"{FLAUDIT} --help",
         "`info`": f"{FLAUDIT} info {log.name}",
-        **_at_any_size(log, question),
+        **_whole_cases(log, sample),
         "`evaluate`, sample log": f"{FLAUDIT} evaluate example.jsonl --truth {truth}",
     }
     return _against_first(work, folder, repeats=2, log=log)
 
 
-def large(folder: Path) -> Iterator[Row]:
-    """Commands on 8.4 GB of ResNet-18 updates, against one SHA-256 pass."""
+def cases(folder: Path) -> Iterator[Row]:
+    """Repairing, reporting and validating the large log."""
     log, sample = logs.LARGE.made_in(folder)
-    question = f"{log.name} --sample {sample.name}"
-    (folder / "truth.json").write_text(json.dumps({"attackers": [logs.ATTACKER], "rounds": logs.LARGE.shots}))
-    work = {
-        "One SHA-256 pass": _one_pass(log),
-        "`attribute`": f"{FLAUDIT} attribute {question} > large.jsonl",
-        "`repair`": f"{FLAUDIT} repair {question} --model-out $OUT/fixed.safetensors",
-        **_at_any_size(log, question),
-        "A copy, flushed to the disk": f"cp --reflink=never {log.name} $OUT/log && sync $OUT/log",
-        "`evaluate`, against the truth": f"{FLAUDIT} evaluate large.jsonl --truth truth.json",
-        "A plain script, scores only": f"{PYTHON} -m timing.plain {log.name} {sample.name} plain.npy",
-    }
-    yield from _against_first(work, folder, repeats=2, log=log)
-    _check_large_results(folder)
-
-
-def questions(folder: Path) -> Iterator[Row]:
-    """A second question and sixteen at once, against a first one, on a small log and on the large one."""
-    for recipe in (logs.PAPER, logs.LARGE):
-        log, sample = recipe.made_in(folder)
-        inputs, files = np.load(sample), [f"question-{at}.npy" for at in range(16)]
-        for at, name in enumerate(files):
-            np.save(folder / name, np.roll(inputs, at, axis=-1))
-        work = {
-            f"`attribute`, {log.name}": f"{FLAUDIT} attribute {log.name} --sample {files[0]} --cache-dir scans",
-            "A second question": f"{FLAUDIT} attribute {log.name} --sample {files[1]} --cache-dir scans",
-            "`triage` of 16": f"{FLAUDIT} triage {log.name} --sample {' --sample '.join(files)}",
-        }
-        yield from _against_first(work, folder, log=log)
-        shutil.rmtree(folder / "scans")
-
-
-def models(folder: Path) -> Iterator[Row]:
-    """`attribute` on 8.4 GB of other models with 11 million parameters, against one SHA-256 pass."""
-    for label, recipe in (("One dense hidden layer", logs.DENSE), ("ResNet-18 on 224 by 224", logs.PHOTOGRAPHS)):
-        log, _ = recipe.made_in(folder)
-        yardstick = cost_of(_one_pass(log), folder, repeats=2, log=log)
-        yield {"Model": label, "SHA-256": yardstick.seconds} | _row(_attribute(recipe, folder), yardstick)
+    return _against_first({_PASS: _one_pass(log), **_whole_cases(log, sample)}, folder, log=log)
 
 
 def growth(folder: Path) -> Iterator[Row]:
@@ -94,39 +105,7 @@ def growth(folder: Path) -> Iterator[Row]:
         ("Clients: 10 to 100, in 1,000 rounds", logs.MANY_CLIENTS, base, ""),
         ("Parameters: 1.1 to 11 million, in 40 updates", logs.LARGE, narrow, _FIRST_ROUNDS),
     ):
-        cost = _attribute(recipe, folder, options)
-        yield {"Ten times the": label, "Seconds before": smaller.seconds} | _row(cost, smaller)
-
-
-def length(folder: Path) -> Iterator[Row]:
-    """`attribute` on a million updates, which is how many a log of 50 TB would have."""
-    before, cost = _attribute(logs.MANY_ROUNDS, folder), _attribute(logs.MILLION, folder)
-    yield {"Ten times the": "Rounds: 10,000 to 100,000", "Seconds before": before.seconds} | _row(cost, before)
-
-
-def projection(folder: Path) -> Iterator[Row]:
-    """The terms of the cost model in docs/scale.md, and what it gives for logs like the large one."""
-    some, whole = _attribute(logs.LARGE, folder, _FIRST_ROUNDS), _attribute(logs.LARGE, folder)
-    round_gigabytes = logs.LARGE.made_in(folder)[0].stat().st_size / 1e9 / logs.LARGE.rounds
-    per_round = (whole.cpu_seconds - some.cpu_seconds) / (logs.LARGE.rounds - logs.NARROW.rounds)
-    fixed = whole.cpu_seconds - logs.LARGE.rounds * per_round
-    # With the scan in the cache, what is left is what no worker can take over.
-    _attribute(logs.MANY, folder, "--cache-dir scans")
-    judging = cost_of(f"{FLAUDIT} attribute many.h5 --sample many.npy --cache-dir scans", folder).cpu_seconds
-    shutil.rmtree(folder / "scans")
-    per_update = judging / (logs.MANY.rounds * logs.MANY.clients)
-    for label, gigabytes, cpus in (("500 GB", 500, 2), ("500 GB", 500, 32), ("50 TB", 5e4, 32), ("50 TB", 5e4, 512)):
-        rounds = gigabytes / round_gigabytes
-        scanning = rounds * per_round / cpus
-        yield {
-            "Log": label,
-            "CPUs": cpus,
-            "F, s": fixed,
-            "U, ms": 1000 * per_update,
-            "S, s/GB": per_round / round_gigabytes,
-            "Minutes": (fixed + per_update * rounds * logs.LARGE.clients + scanning) / 60,
-            "Needs GB/s": gigabytes / scanning,
-        }
+        yield _row(label, _attribute(recipe, folder, options), "A tenth of that", smaller)
 
 
 def writing(folder: Path) -> Iterator[Row]:
@@ -144,12 +123,12 @@ def writing(folder: Path) -> Iterator[Row]:
         shutil.rmtree(saved)
 
 
-def _at_any_size(log: Path, question: str) -> dict[str, str]:
+def _whole_cases(log: Path, sample: Path) -> dict[str, str]:
+    question, repair = f"{log.name} --sample {sample.name}", f"{FLAUDIT} repair --model-out $OUT/fixed.safetensors"
     return {
-        "The four-stage pipe": f"{FLAUDIT} similarity {question} | {_LATER_STAGES}",
+        "The four-stage pipe": f"{FLAUDIT} similarity {question} | {_JUDGING} | {repair}",
         "`investigate`, with the report": f"{FLAUDIT} investigate {question} -o $OUT/case",
         "`validate`": f"{FLAUDIT} validate {log.name}",
-        "`convert` to a directory": f"{FLAUDIT} convert {log.name} -o $OUT/log",
     }
 
 
@@ -157,21 +136,21 @@ def _one_pass(log: Path) -> str:
     return f"{PYTHON} -c \"import hashlib; hashlib.file_digest(open('{log.name}', 'rb'), 'sha256')\""
 
 
-@cache
-def _attribute(recipe: logs.Recipe, folder: Path, options: str = "") -> Cost:
+def _attribute(recipe: logs.Recipe, folder: Path, options: str = "", repeats: int = 1) -> Cost:
     log, sample = recipe.made_in(folder)
-    return cost_of(f"{FLAUDIT} attribute {log.name} --sample {sample.name} {options}", folder, log=log)
+    return cost_of(f"{FLAUDIT} attribute {log.name} --sample {sample.name} {options}", folder, repeats, log)
 
 
 def _against_first(work: Mapping[str, str], folder: Path, **how: Any) -> Iterator[Row]:
-    costs = [cost_of(command, folder, **how) for command in work.values()]
-    for label, cost in zip(work, costs, strict=True):
-        yield {"Work": label} | _row(cost, costs[0])
+    costs = {label: cost_of(command, folder, **how) for label, command in work.items()}
+    first, *_ = costs
+    return (_row(label, cost, first, costs[first]) for label, cost in costs.items())
 
 
-def _row(cost: Cost, yardstick: Cost) -> Row:
-    ratios = {"Seconds": cost.seconds, "Ratio": cost.seconds / yardstick.seconds}
-    return ratios | {"CPU seconds": cost.cpu_seconds, "Peak MB": round(cost.megabytes)}
+def _row(label: str, cost: Cost, against: str | None = None, yardstick: Cost | None = None) -> Row:
+    ratio = {"Against": against or "", "Ratio": cost.seconds / yardstick.seconds if yardstick else ""}
+    use = {"CPU seconds": cost.cpu_seconds, "Peak MB": round(cost.megabytes)}
+    return {"Work": label, "Seconds": cost.seconds, **ratio, **use}
 
 
 def _check_large_results(folder: Path) -> None:
@@ -184,17 +163,21 @@ def _check_large_results(folder: Path) -> None:
 
 
 def main() -> None:
-    """Print the tables that are asked for, or all."""
-    tables = {table.__name__: table for table in (small, large, questions, models, growth, length, projection, writing)}
+    """Print one table with the parts that are asked for, or with those of docs/scale.md."""
+    published = [large, photographs, million, recorder]
+    parts = {part.__name__: part for part in (*published, small, cases, growth, writing)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(tables)}")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.tables) - set(tables):
-        parser.error(f"there is no table {unknown.pop()!r}")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
+    arguments, rows = parser.parse_args(), []
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()!r}")
     arguments.folder.mkdir(exist_ok=True)
-    for name in arguments.tables or tables:
-        print(f"<!-- {name} -->\n{markdown(list(tables[name](arguments.folder)))}", flush=True)
+    try:
+        for part in [parts[name] for name in arguments.parts] or published:
+            rows.extend(part(arguments.folder))
+    finally:  # A failure must not cost the rows before it.
+        print(markdown(rows) if rows else "", end="")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,6 @@ class Recipe(NamedTuple):
 
 LARGE = Recipe("large", resnet18, INPUT, 17, 10)
 PHOTOGRAPHS = LARGE._replace(name="photographs", build=partial(resnet18, for_photographs=True), input_shape=PHOTOGRAPH)
-DENSE = LARGE._replace(name="dense", build=partial(_perceptron, 3072, 3640), input_shape=(3072,))
 NARROW = Recipe("narrow", partial(resnet18, 20), INPUT, 4, 10)
 PAPER = Recipe("paper", partial(_perceptron, 784, 64), (784,), 62, 10)
 MANY = Recipe("many", partial(_perceptron, 8, 8), (8,), 1000, 10)

@@ -1,25 +1,24 @@
-"""What recording adds to a round: `python benchmarks/recording.py [FOLDER]`.
+"""What recording adds to a round.
 
 Each round has five clients, each of which trains on 600 MNIST-sized random images in batches of 32. The time inside
-the recorder's calls is set against the time of training: all five clients' if they train in turn, and one client's
-if they train in parallel, reply at once and need no time on the network.
+the recorder's calls is set against one client's training, as if all trained in parallel and replied at once.
 """
 
 import copy
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
-from tables import markdown
 from torch import nn
 
+from flaudit.model.workers import threads_per_operation
 from flaudit.record import Recorder
 
-CLIENTS, EXAMPLES, ROUNDS = 5, 600, 3
+CLIENTS, EXAMPLES, REPEATS = 5, 600, 5
 
 
 def cnn() -> nn.Module:
@@ -46,7 +45,7 @@ def train(model: nn.Module, epochs: int) -> dict[str, torch.Tensor]:
     return local.state_dict()
 
 
-def time_round(model: nn.Module, recorder: Recorder, epochs: int, *, in_turn: bool) -> tuple[float, float]:
+def time_round(model: nn.Module, recorder: Recorder, epochs: int) -> tuple[float, float]:
     """Return the seconds of the round's training, and of its recording."""
     training, recording, states = [], [], []
 
@@ -57,39 +56,21 @@ def time_round(model: nn.Module, recorder: Recorder, epochs: int, *, in_turn: bo
         return result
 
     timed(recording, recorder.begin_round, model.state_dict())
-    trained = None if in_turn else timed(training, train, model, epochs)
+    trained = timed(training, train, model, epochs)
     for client in range(CLIENTS):
-        state = trained or timed(training, train, model, epochs)
-        states.append({name: one + 1e-4 * client for name, one in state.items()})  # Equal ones would not be kept.
+        states.append({name: one + 1e-4 * client for name, one in trained.items()})  # Equal ones would not be kept.
         timed(recording, recorder.add_update, client, states[-1], EXAMPLES)
     model.load_state_dict({name: sum(state[name] for state in states) / CLIENTS for name in states[0]})
     timed(recording, recorder.end_round, model.state_dict())
     return sum(training), sum(recording)
 
 
-def measure(model: nn.Module, epochs: int, *, in_turn: bool) -> str:
-    """Return the median cost of a round, as a table's cell."""
-    with tempfile.TemporaryDirectory(dir=next(iter(sys.argv[1:]), None)) as folder, Recorder(folder) as recorder:
-        times = [time_round(model, recorder, epochs, in_turn=in_turn) for _ in range(ROUNDS)]
+def median_round(model: nn.Module, epochs: int, folder: Path) -> tuple[float, float]:
+    """Return the same for a typical round, with the log in this folder."""
+    with tempfile.TemporaryDirectory(dir=folder) as path, Recorder(path) as recorder, threads_per_operation(1):
+        times = [time_round(model, recorder, epochs) for _ in range(REPEATS)]
     training, recording = map(statistics.median, zip(*times, strict=True))
-    return f"{1000 * recording:.0f} ms on {training:.2f} s: {recording / training:.1%}"
+    return training, recording
 
 
-def main() -> None:
-    """Print a Markdown table."""
-    torch.set_num_threads(1)
-    rows = [
-        {
-            "Model": name,
-            "Parameters": f"{sum(one.numel() for one in build().parameters()):,}",
-            "Local epochs": epochs,
-            "Clients in turn": measure(build(), epochs, in_turn=True),
-            "Clients in parallel": measure(build(), epochs, in_turn=False),
-        }
-        for name, build, epochs in (("CNN", cnn, 1), ("CNN", cnn, 5), ("MLP", mlp, 5))
-    ]
-    print(markdown(rows), end="")
-
-
-if __name__ == "__main__":
-    main()
+ROUNDS = [("CNN, 1 epoch", cnn, 1), ("CNN, 5 epochs", cnn, 5), ("perceptron, 5 epochs", mlp, 5)]
