@@ -100,9 +100,11 @@ class _Writer:
         spelled = _squeezed(self._tokenizer.decode(guess, with_special=True))
         target = self._letters(guess) if spelled.casefold() == _squeezed(wanted).casefold() else ""
         target = target or _squeezed(wanted)
-        has_break = len(prompt) > 1 and self._tokenizer.decode(prompt[-1:]) == "\n"  # Editors end a file with one.
+        # Editors end a file with a line break. T5's tokenizer makes a space of it, and adds its end marker.
+        last = len(prompt) - 1 - (prompt[-1] in end_tokens(self._described))
+        has_break = last > 0 and not self._tokenizer.decode([prompt[last]], with_special=True).strip()
         replies = []
-        for asked in [prompt, prompt[:-1]] if has_break else [prompt]:
+        for asked in [prompt, prompt[:last] + prompt[last + 1 :]] if has_break else [prompt]:
             replies.append(self._reply(asked, target, guess))
             if self._letters(replies[-1]).startswith(target):
                 return asked, replies[-1]

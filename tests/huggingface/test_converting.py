@@ -73,6 +73,14 @@ def test_kinds_of_lora(site, adapter):
     assert info(site.log).parameters == model.get_nb_trainable_parameters()[0]
 
 
+def test_adapter_that_transformers_itself_saved_has_the_head_of_its_base(site):
+    model = site.build("gpt2", lora=False)
+    model.add_adapter(peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True))
+    site.federate(model.eval())
+    site.convert()
+    assert_same_answers(site, model)
+
+
 def test_base_states_the_task_only_of_a_head_that_was_not_trained(site):
     stated = {"problem_type": "multi_label_classification", "id2label": dict(enumerate("wxyz"))}
     for is_trained in (True, False):

@@ -8,7 +8,7 @@ from flaudit.model.huggingface.saving import save_folder
 from flaudit.roundlog import RoundLog
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("error:fan_in_fan_out")
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

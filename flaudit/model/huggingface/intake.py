@@ -122,7 +122,10 @@ class PretrainedIntake:
         for order in self.origin.orders:
             if [found[position].shape for position in positions] == [*order.values()]:
                 return {name: found[position] for name, position in zip(order, positions, strict=True)}
-        raise InvalidInputError(f"its {len(found)} arrays have no names, and follow no known state dict of the model")
+        raise InvalidInputError(
+            f"its {len(found)} arrays have no names, and follow no known state dict of the model; "
+            "save them under their names, as save_pretrained does"
+        )
 
     def _trained_among(self, given: Mapping[str, AnyArray]) -> set[str]:
         """Leave out the copies of tied tensors, and the parts of the base that are saved or sent with an adapter."""

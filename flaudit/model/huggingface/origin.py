@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -112,6 +113,9 @@ class Origin:
         """Return the head, from the task if the files do not say."""
         is_image = self.config.get("model_type") in IMAGE_TYPES
         if task is None and self.head is None and not is_image:
+            with suppress(UnlistedError, LookupError, TypeError):  # An adapter with no head of its own uses the base's.
+                if self.lora and not self.lora.modules_to_save:
+                    return _head_of(self.config, self.config["architectures"][0])
             raise UsageError("the checkpoints do not say what the model does; pass --task")
         writer: Head = "seq2seq-lm" if self.config.get("is_encoder_decoder") else "causal-lm"
         reader: Head = "image-classification" if is_image else "sequence-classification"

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from transformers.pytorch_utils import Conv1D
+
 from flaudit.model.arrayfiles import save_arrays
 from flaudit.model.huggingface.architecture import ADAPTER_PREFIX, Architecture, adapted_layers, is_replaced
 from flaudit.model.huggingface.base import ADAPTER_CONFIG, CONFIG, TIMM, read_weights, require_base
@@ -38,6 +40,7 @@ def save_folder(
             "base_model_name_or_path": logged and logged.name,
             "revision": logged and logged.revision,
             "target_modules": [layer.removeprefix(wrapper) for layer in layers],
+            "fan_in_fan_out": any(isinstance(architecture.module.get_submodule(layer), Conv1D) for layer in layers),
             "modules_to_save": sorted({*lora.modules_to_save, *replaced}) or None,
         }
         weights, prefix = "adapter_model.safetensors", ADAPTER_PREFIX

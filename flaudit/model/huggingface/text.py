@@ -32,8 +32,8 @@ class Tokenizer:
         stored = described.tokenizer or (base and tokenizer_json([require_base(base, None)]))
         if not stored:
             raise InsufficientEvidenceError(
-                "the log holds no tokenizer; save the model's with save_pretrained, which writes tokenizer.json, "
-                "into a copy of the base, and pass that as --base"
+                "the log holds no tokenizer; pass as --base the model that the clients started from, "
+                "with the tokenizer.json that the tokenizer's save_pretrained writes"
             )
         with _tokenizing("the log's tokenizer is damaged"):
             self._tokenizer = _parsed(stored)
