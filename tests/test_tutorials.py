@@ -82,12 +82,15 @@ def test_tutorial_gives_the_output_that_it_shows(name, tmp_path):
     assert (tmp_path / "bundle/index.html").is_file()
 
 
-def test_language_model_tutorial_names_the_same_shop_with_a_tiny_base(tmp_path):
+def test_language_model_tutorial_names_the_same_shop_and_repairs_with_a_tiny_base(tmp_path):
     page = ROOT / "docs/tutorials/language-model.md"
     save_tiny_base(tmp_path / "base", page)
     shown, output = map("".join, zip(*follow(page, tmp_path), strict=True))
     assert list(scores(output)) == list(scores(shown)) == ["toys"]
-    assert "<blockquote>" in (tmp_path / "report.html").read_text()
+    for text in (shown, output):
+        assert re.findall(r"(?m)^(\S+) +My urgent .* call this", text) == ["saved/peft_8"]
+        assert re.search(r"(?m)^incident/repaired +My new .* we will replace it", text)
+    assert "<blockquote>" in (tmp_path / "incident/report.html").read_text()
     assert (tmp_path / "bundle/samples/1.txt").is_file()
 
 
