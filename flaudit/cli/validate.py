@@ -64,6 +64,9 @@ def _log(log: Path, expect: str | None) -> _Result:
         ("Valid", f"{log}{'' if result.sealed else ' (not sealed: later rounds may be missing)'}"),
         ("Digest", result.digest),
         ("Replayed", replayed + ("" if residual is None else f"; the largest residual is {residual:.1e} of a step")),
-        ("Architecture", "gives the reference output" if result.has_architecture else "not stored"),
+        (
+            "Architecture",
+            "gives the reference output" if result.has_architecture else "no graph is stored, so none was run",
+        ),
         *(("Caution", caution) for caution in result.cautions),
     ]

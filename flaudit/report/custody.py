@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from pydantic import JsonValue
 
+from flaudit.findings.answers import quoted
 from flaudit.report.blocks import Block, Cell, Code, Heading, Paragraph, Table
 from flaudit.report.content import Report
-from flaudit.report.outcome import MAX_ROWS
+from flaudit.report.outcome import HEADLINES, MAX_ROWS
 from flaudit.report.rerun import REFERENCE
 from flaudit.support.wording import listed
 
@@ -42,11 +43,13 @@ def signature(report: Report) -> Iterator[Block]:
     yield Heading("Signature")
     if report.operator:
         yield Paragraph(f"The operator declares: {_parameters(report.operator)}.", "note")
-    yield Paragraph(
-        "I have read this report with its limits, and have checked that its exhibits are the operator's own records. "
-        f"The log's digest is {report.exhibits[0].sha256}.",
-        "kept",
+    # The sheet may be filed apart, so it says by itself what is signed.
+    digests = [f"{one.kind}: {one.sha256}." for one in report.exhibits if one.kind in ("Round log", "Findings")]
+    statement = (
+        f"I have read this report of {report.as_of}, headed {quoted(HEADLINES[report.incident.outcome])}, with its "
+        "limits. I have checked that its exhibits are the operator's own records."
     )
+    yield from (Paragraph(text, "kept") for text in (statement, *digests))
     yield Table({"Name": 28, "Role": 22, "Date": 16, "Signature": 34}, [[Cell("", style="blank")] * 4] * 2)
 
 

@@ -11,7 +11,7 @@ from flaudit.report.blocks import Block, Cell, Heading, Items, Paragraph, Table
 from flaudit.report.content import Incident
 from flaudit.report.opening import PAGE_ROWS, alerts_table
 from flaudit.report.outcome import MAX_NAMES, MAX_ROWS, as_strong, expected_loss, how_often, plain_score
-from flaudit.report.yardstick import STANDING
+from flaudit.report.yardstick import RESEMBLANCE, STANDING
 from flaudit.support.wording import counted, listed, spans
 
 _TESTED, _PARTLY = Cell("Tested", style="evidenced"), Cell("Partly tested", style="unknown")
@@ -108,6 +108,8 @@ def _numbers(incident: Incident) -> Iterator[Block]:
         yield Table({"Number": 16, "Value": 10, "What it means": 74}, rows)
     if incident.likeness and numbers.keys() & MEANINGS:
         yield Paragraph("The numbers after the p-value are the factors of the highest score.", "note")
+    if any(suspect.own_score is not None for suspect in incident.suspects):
+        yield Paragraph(RESEMBLANCE, "note")
 
 
 def _explanations(incident: Incident) -> Iterator[Block]:

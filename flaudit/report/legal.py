@@ -14,7 +14,8 @@ from flaudit.support.wording import clock_time, counted, listed, spans
 
 _MAX_POINTS = 6
 _PENDING = ("undecided", "open", "due-today", "overdue")
-_CLOCK_COLUMNS = {"By": 23, "Tell": 26, "Needed only if the answer is yes": 38, "State": 13}
+_CLOCK_COLUMNS = {"By": 21, "Tell": 25, "Needed only if the answer is yes": 42, "State": 12}
+_CHECK_COLUMNS = {"Status": 14, "Requirement": 36, "Finding": 50}
 _STATES: dict[State, Cell] = {
     "undecided": Cell("Decide", style="unknown"),
     "not-required": Cell("Not required", style="declared"),
@@ -36,14 +37,15 @@ def nearest_deadline(report: Report) -> Iterator[Block]:
         nearest = [clock for clock in pending if (clock.due, clock.period) == (first.due, first.period)]
         at_once = len(pending) - len(timed) if timed else 0
         rest = f"Also pending: {counted(at_once, 'notice')} that would be due {AT_ONCE}. " * bool(at_once)
+        rest += "No regimes are declared, so every law is listed. " * ("regimes" not in report.operator)
         yield Heading("The nearest deadline")
         yield Table(_CLOCK_COLUMNS, list(map(_clock_row, nearest)))
-        yield Paragraph(f"{_counts_from(report)} {rest}All are under \u201cDeadlines\u201d.", "note")
+        yield Paragraph(f"{_counts_from(report)} {rest}See \u201cDeadlines\u201d.", "note")
     elif report.incident.erasure:
         timely = [one for one in report.checks if one.rule.startswith("erasure-in-") and one.status != "not_applicable"]
         if timely:
             yield Heading("The nearest deadline")
-            yield Table({"Status": 14, "Requirement": 36, "Finding": 50}, [_check_row(timely[0])])
+            yield Table(_CHECK_COLUMNS, [_check_row(timely[0])])
 
 
 def legal_part(report: Report) -> Iterator[Block]:
@@ -125,7 +127,7 @@ def _checks(report: Report) -> Iterator[Block]:
         "note",
     )
     results = sorted(report.checks, key=lambda result: STATUSES.index(result.status))
-    yield Table({"Status": 14, "Requirement": 36, "Finding": 50}, [_check_row(result) for result in results])
+    yield Table(_CHECK_COLUMNS, [_check_row(result) for result in results])
     yield Heading("Guidance that binds nobody", 3)
     statuses = {result.rule: result.status.replace("_", " ") for result in report.checks}
     rows: list[list[str | Cell]] = [

@@ -19,7 +19,7 @@ from flaudit.report.outcome import (
 )
 from flaudit.support.wording import clock_time, counted, listed, spans
 
-PAGE_ROWS = 6
+PAGE_ROWS = 5
 _UNPROVEN = "That is no proof of erasure: the new model may still hold some of their data."
 _SUMMARIES = {
     "not-investigated": "The log was checked against the rules below. That does not clear the model.",
@@ -138,7 +138,7 @@ def _answer_to_attack(report: Report) -> Iterator[str]:
         for verb in ("withdraw", "suspend")
     )
     for lineage in (lineage for lineage in report.lineages if lineage.cause == "backdoor"):
-        sent = f" The log has them sent to {counted(len(lineage.recipients), 'client')}." if lineage.recipients else ""
+        sent = f" They were sent to {counted(len(lineage.recipients), 'client')}." if lineage.recipients else ""
         yield f"{withdraw} every model from round {lineage.first_round} on.{sent}"
     if incident.suspects:
         yield f"{suspend} the accounts above. Hear their owners: flaudit disclose gives each its own evidence."
@@ -155,7 +155,8 @@ def _who_and_when(incident: Incident) -> Iterator[Block]:
     if incident.verdict != "backdoor":
         yield Paragraph(f"Nobody is named. {rarity}".strip())
         return
-    when = f"from {clock_time(first)} to {clock_time(last)}" if first and last else "which the log does not date"
+    times = dict.fromkeys(map(clock_time, (first, last))) if first and last else {}
+    when = f"dated {' to '.join(times)}" if times else "which the log does not date"
     lead = {"analyst": "Rounds concerned", "damage": "Rounds of the damage"}.get(incident.outcome, "Attack rounds")
     rounds = f"{lead}: {spans(incident.attack_rounds, MAX_ROWS)}, {when}."
     yield Paragraph(rounds if incident.attack_rounds else "The attack rounds are not known.")
@@ -181,7 +182,7 @@ def _suspect_row(suspect: Suspect) -> list[str | Cell]:
     else:
         by = "" if suspect.basis == "updates" else f" by the method {suspect.basis}"
         if suspect.own_score is not None:
-            by = f" by resemblance to the leading suspect (alone {plain_score(suspect.own_score)})"
+            by = f" by resemblance ({plain_score(suspect.own_score)} alone)"
         sure = _sureness(
             suspect.p_value, "innocent errors in our tests scored as high", f"score {plain_score(suspect.score)}{by}"
         )

@@ -90,9 +90,8 @@ def as_strong(p_value: object) -> str:
 
 def update_scores(detector: str | None, attributor: str | None) -> str:
     """Return what the scores of single updates mean, given the methods of the two stages."""
-    meaning = "An update's score says how far it stands out from the others." + " Near 0 is usual." * (
-        detector == "default"
-    )
+    meaning = "An update's score says how far it stands out from the others, on another scale than a client's score."
+    meaning += " Near 0 is usual." * (detector == "default")
     if attributor in (None, detector):
         return meaning
     chooser = "the analyst" if attributor == "analyst" else f"the method {attributor}"

@@ -89,7 +89,7 @@ def compliance_report(
         findings, log = open_source(source, inquiry.log, accept_edited=inquiry.accept_edited)
         held.enter_context(log)
         declaration = declaration_of(audit, log)
-        inputs = [*_inputs(source, findings, log), *inquiry.sample, inquiry.reference, *declaration.files]
+        inputs = [*inputs_of(source, findings, log), *inquiry.sample, inquiry.reference, *declaration.files]
         check_outputs([target, key], inputs, force=force)
         case = None
         if inquiry.sample or findings.of(Sample):
@@ -141,7 +141,7 @@ def init_manifest(
     with log:
         raw = starter_manifest(sorted(log.clients(), key=natural_order)).encode()
     if output is not None:
-        check_outputs([Path(output)], _inputs(source, findings, log), force=force)
+        check_outputs([Path(output)], inputs_of(source, findings, log), force=force)
         write_whole(Path(output), raw)
     return raw
 
@@ -202,7 +202,8 @@ def named_files(findings: Findings) -> list[Path]:
     return [Path(path) for path in (findings.header.log.path, *named) if path]
 
 
-def _inputs(source: Source, findings: Findings, log: RoundLog) -> list[Path | None]:
+def inputs_of(source: Source, findings: Findings, log: RoundLog) -> list[Path | None]:
+    """Return the evidence, which no output may replace."""
     return [log.path, path_of(source), *named_files(findings)]
 
 

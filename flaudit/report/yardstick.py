@@ -9,6 +9,10 @@ from flaudit.report.content import Likeness
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.attendance import attendance_of
 
+RESEMBLANCE = (
+    "Resemblance to another suspect can set a score. If a client's updates are like the leading suspect's, its score "
+    "can rise as far as that suspect's, even if they are weaker."
+)
 STANDING = (
     "The calibrated federations are simulated, and are no sample of real ones, so a p-value is a measured rate and no "
     "guarantee for this log. The method and its tests are open to inspection, but have not been peer reviewed."

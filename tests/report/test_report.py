@@ -80,12 +80,13 @@ def test_page_opens_offline_with_its_figures_and_prints(case, browse):
     first_page, _, rest = page.inner_text("main").partition("\nEvidence\n")
     assert re.findall(r"2026-12-\d\d 08:30", first_page) == ["2026-12-06 08:30"] * 2 + ["2026-12-03 08:30"]
     assert re.search(r"At most 1 in \d+ innocent errors in our tests scored as high", first_page)
-    assert "at most 0.5% of investigations name an innocent client" in rest
+    assert "An innocent client passed it in at most 0.5% of" in rest
+    assert re.search(r"holds a backdoor.*Round log: \w{64}.*Findings: \w{64}", rest.split("\nSignature\n")[1], re.S)
     assert "compliant" not in (first_page + rest).lower()
     assert 3 <= len(re.findall(rb"/Type /Page\b", page.pdf(prefer_css_page_size=True))) <= 8
     page.emulate_media(media="print")
     page.set_viewport_size({"width": round(178 * PIXELS_A_MM), "height": 600})
-    assert page.locator(".part").first.bounding_box()["y"] < 267 * PIXELS_A_MM
+    assert page.locator(".part").first.bounding_box()["y"] < 271 * PIXELS_A_MM
 
 
 def test_command_gives_the_bytes_that_investigate_wrote(case, sample, shell, tmp_path):
@@ -145,9 +146,7 @@ def test_pseudonyms_leave_no_id_or_path_and_have_a_key(hostile, format, tmp_path
     (suspect,) = written.report.incident.suspects
     assert json.loads((tmp_path / "key.json").read_text())[suspect.client] == "partner-5"
     assert suspect.client.encode() in written.raw
-    assert not re.search(
-        "partner-|W{8}|trap.pt|The trapped sample<", written.raw.decode() + "".join(figures_in(written.raw))
-    )
+    assert not re.search("partner-|W{8}|trap.pt|The input<", written.raw.decode() + "".join(figures_in(written.raw)))
 
 
 def test_pseudonyms_last_as_a_log_grows_and_no_report_prints_their_key(tmp_path):
@@ -297,7 +296,7 @@ def test_page_stays_short_with_ten_thousand_suspects(sample):
     clients = [ClientFinding(client=f"c{at}", flagged=True, score=at, rounds=[40]) for at in range(10_000)]
     written = compliance_report(findings.then("attribute", {}, [*clients, Verdict(verdict="backdoor")]))
     assert len(written.report.incident.suspects) == 10_000
-    assert b"9,982 more" in written.raw
+    assert b"9,983 more" in written.raw
     assert len(written.raw) < 200_000
 
 

@@ -9,7 +9,7 @@ from flaudit.report.disclosure.files import RECORD
 from flaudit.report.disclosure.record import GROUP, Disclosure
 from flaudit.report.markup import lay_out
 from flaudit.report.outcome import MAX_ROWS, how_often, plain_score, update_scores
-from flaudit.report.yardstick import STANDING
+from flaudit.report.yardstick import RESEMBLANCE, STANDING
 from flaudit.support.wording import spans
 
 _MAX_LISTED = 200
@@ -27,11 +27,7 @@ _NEEDS_AN_EXPERT = [
     "Your scores and the p-value, since they compare your updates with everyone else's. The command below checks "
     "this bundle against the operator's files. The expert then runs the commands in the operator's report.",
 ]
-_RESEMBLANCE = (
-    "Resemblance to another suspect can set a score. If a client's updates are like the leading suspect's, its score "
-    "can rise as far as that suspect's, even if they are weaker. So that no such score is given away, every bundle "
-    "has its score and its p-value rounded up to one significant digit."
-)
+_ROUNDING = "So that no such score is given away, every bundle has its score and p-value rounded up to one digit."
 
 
 def page_of(record: Disclosure) -> bytes:
@@ -81,7 +77,7 @@ def _standing(record: Disclosure) -> Iterator[Block]:
         rarity = f"An innocent client scored as high in {how_often(record.p_value)} simulated investigations."
         rarity += " That is not the probability that you are innocent."
     yield Paragraph(f"Your score is {'at most ' * record.is_rounded}{plain_score(record.score)}. {rarity}")
-    yield from [Paragraph(_RESEMBLANCE)] * record.is_rounded
+    yield from [Paragraph(f"{RESEMBLANCE} {_ROUNDING}")] * record.is_rounded
     yield _ranking(record)
     note = f"Each group is the mean of {GROUP} or more clients who are not accused."
     note = note if record.others else "Too few other clients took part for their scores to be shown anonymously."

@@ -10,10 +10,10 @@ from flaudit.report.disclosure.files import PAGE, RECORD, SUMS, sums_of
 from flaudit.report.disclosure.page import page_of
 from flaudit.report.disclosure.record import disclosure_of, entries_of, vector_spans
 from flaudit.report.settings import Disclosing
-from flaudit.report.writing import named_files
+from flaudit.report.writing import inputs_of
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.stored import update_of
-from flaudit.stages.source import Source, open_source, path_of
+from flaudit.stages.source import Source, open_source
 from flaudit.support.digests import file_sha256
 from flaudit.support.outputs import check_outputs, publishing
 
@@ -32,7 +32,7 @@ def disclose(source: Source, output: Path | str, settings: Disclosing, *, force:
     findings, log = open_source(source, settings.log, accept_edited=settings.accept_edited)
     with log:
         record = disclosure_of(findings, log, str(settings.client), with_sample=settings.with_sample)
-        check_outputs([Path(output)], [log.path, path_of(source), *named_files(findings)], force=force)
+        check_outputs([Path(output)], inputs_of(source, findings, log), force=force)
         with publishing(Path(output)) as folder:
             (folder / "updates").mkdir(parents=True)
             _write_updates(folder, log, record.client)

@@ -1,4 +1,4 @@
-"""The figures that the findings alone give. Only suspects, and clients with an alert, are ever labelled."""
+"""The figures that the findings alone give. Only the clients whom those name are ever labelled."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -20,7 +20,7 @@ from flaudit.report.outcome import method_of, named_by_analyst, update_scores
 from flaudit.report.yardstick import innocent_scores, threshold_of
 from flaudit.support.wording import counted
 
-_MAX_NAMED, _MAX_ROWS, _MAX_COLUMNS = 12, 100, 300
+_MAX_NAMED, _MAX_ROWS, _MAX_COLUMNS, _MAX_RULED = 12, 100, 300, 50
 _SCALE_TOP = 20.0  # At least; otherwise the highest of some innocent scores would look alarming.
 
 
@@ -28,11 +28,9 @@ def charts(facts: Facts, naming: Naming) -> Iterator[Panel]:
     """Yield each chart, or a sentence on why there is none."""
     findings = facts.findings
     strongest = [one.client for one in sorted(facts.suspects, key=lambda one: (-one.score, naming.client(one.client)))]
-    alerted = [
-        one.client
-        for one in sorted(findings.each(Alert), key=lambda one: (one.p_value or 0, naming.client(one.client)))
-    ]
-    named = {client: naming.client(client) for client in [*dict.fromkeys(strongest or alerted)][:_MAX_NAMED]}
+    alerts = sorted(findings.each(Alert), key=lambda one: (one.p_value or 0, natural_order(naming.client(one.client))))
+    subjects = strongest or [one.client for one in alerts] or sorted(facts.removals, key=naming.client)
+    named = {client: naming.client(client) for client in [*dict.fromkeys(subjects)][:_MAX_NAMED]}
     if facts.verdict is not None:
         yield from _standing(facts, named if strongest else {})
         marked = findings.flagged_spans if facts.attack_rounds else ()
@@ -77,6 +75,10 @@ def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
         ticks = {(at + 0.5) * thickness: name for at, name in enumerate(named.values())}
         ticks[top + height / 2] = counted(len(others), "other" if named else "client")
         name_rows(axes, ticks)
+        if max(len(rounds), len(others)) <= _MAX_RULED:  # Otherwise full attendance would be one solid block.
+            axes.vlines(np.array(rounds[1:]) - 0.5, 0, len(grid), "white", linewidth=1)
+            edges = [*range(thickness, top, thickness), *range(top + 1, len(grid))]
+            axes.hlines(edges, *extent[:2], "white", linewidth=1)
         axes.axhline(top, color=INK, linewidth=0.6)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if has_scores:

@@ -79,7 +79,7 @@ def _masks(probe: "Probe") -> Chart:
         image = image[:, at % image.shape[1]]
     sample = _visible(image, probe) if image.ndim == 3 and image.shape[1:] == plane else None
     colours = np.array([(0, 0, 0), *colormaps["Set3"](np.arange(12))[:, :3]])
-    panels = {} if sample is None else {"The trapped sample": sample}
+    panels = {} if sample is None else {"The input": sample}
     for title, masks in (("Given", given), ("Expected", expected)):
         panels[title] = colours[np.where(masks[at] > 0, 1 + (masks[at] - 1) % 12, 0)]
     panels["Wrong pixels"] = _heated(sample, (given[at] != expected[at]).astype(float))
@@ -94,7 +94,7 @@ def _trigger(case: CaseFile, sample: AnyArray | None, is_backdoor: bool) -> Char
     erased, masks = locate_trigger(probe, case.log)
     panels = {"What the label rests on": _heated(sample, masks[0].amax(dim=0).numpy())}
     if sample is not None:
-        panels = {"The trapped sample": sample, **panels, "With that erased": _visible(erased[0].numpy(), probe)}
+        panels = {"The input": sample, **panels, "With that erased": _visible(erased[0].numpy(), probe)}
     caption = "Red marks what a search erased to take the label away. " + (
         "It may be only part of the trigger."
         if is_backdoor

@@ -22,7 +22,7 @@ def timeline(series: Iterable[Similarity], marked: Sequence[range], marked_as: s
         axes.plot(list(margins), list(margins.values()), color=INK, linewidth=1.4)
 
     caption = "How strongly each round's model favours the answer under inquiry."
-    return Chart("The trapped sample over time", caption + f" {marked_as} rounds are red." * bool(marked), 2.0, draw)
+    return Chart("The answer over time", caption + f" {marked_as} rounds are red." * bool(marked), 2.0, draw)
 
 
 def similarities(series: Sequence[Similarity], marked: Sequence[range]) -> Chart:
