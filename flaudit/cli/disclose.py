@@ -6,13 +6,16 @@ from typing import Annotated
 import typer
 
 from flaudit.cli import pipe
-from flaudit.cli.options import Force, Input
+from flaudit.cli.options import Force
 from flaudit.cli.terminal import table, write_lines
 from flaudit.report.settings import Disclosing
 
 
 def disclose(
-    source: Input = None,
+    source: Annotated[
+        Path | None,
+        typer.Argument(metavar="[FINDINGS]", help="Saved findings; absent or - reads standard input.", readable=False),
+    ] = None,
     *,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the bundle.")],
     settings: Disclosing,

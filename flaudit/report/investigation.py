@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from flaudit.compliance.facts import Facts
-from flaudit.errors import UsageError
 from flaudit.findings import Findings
 from flaudit.findings.schema import Repair
 from flaudit.findings.stream import pieces_of
@@ -15,7 +14,7 @@ from flaudit.stages.casefile import open_case
 from flaudit.stages.repair import run_repair
 from flaudit.stages.settings import Inquiry, Judgement, Remedy
 from flaudit.stages.source import Source, path_of
-from flaudit.support.outputs import check_outputs, publishing, together, withdraw, write_whole
+from flaudit.support.outputs import check_folder, together, withdraw, write_whole
 
 FINDINGS_NAME, MODEL_NAME, REPORT_NAME = "findings.jsonl", "repaired.safetensors", "report.html"
 
@@ -42,24 +41,18 @@ def investigate(
         force: Whether to replace the results of an earlier investigation.
     """
     folder = Path(output)
-    if folder.exists() and not folder.is_dir():
-        raise UsageError(f"{folder} is a file; the output of an investigation is a folder")
     with discreet_errors(pseudonymise=audit.pseudonymise), open_case(source, inquiry) as case:
         model_name = MODEL_NAME if case.log.run.pretrained is None else Path(MODEL_NAME).stem
         stream, model, page = outputs = [folder / name for name in (FINDINGS_NAME, model_name, REPORT_NAME)]
         declaration = declaration_of(audit, case.log)
-        inputs = [*case.inputs, *declaration.files, path_of(source)]
-        check_outputs(outputs if folder.exists() else [folder], inputs, force=force)
+        check_folder(folder, outputs, [*case.inputs, *declaration.files, path_of(source)], force=force)
         ensure_attribution(case, judgement)
         with together(*outputs, folder=folder):
             run_repair(case, model, Remedy())
             withdraw(page)  # Even after a kill, nothing of an earlier investigation must pass for this one's.
             if case.findings.of(Repair)[-1].path is None:
                 withdraw(model)
-            with publishing(stream) as partial:
-                partial.touch(0o600 if audit.pseudonymise else 0o666)
-                with partial.open("wb") as file:
-                    file.writelines(pieces_of(case.findings))
+            write_whole(stream, pieces_of(case.findings), 0o600 if audit.pseudonymise else 0o666)
             facts = Facts(case.log, case.findings, declaration.manifest, audit.day())
             write_whole(page, render(facts, case, declaration, audit, "html").raw)
         return case.findings
