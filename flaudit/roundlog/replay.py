@@ -35,7 +35,7 @@ def excerpt(vector: AnyArray) -> Vector:
     return as_float32(vector[:: len(vector) // _EXCERPT | 1]).copy()  # An odd stride meets every column.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Residual:
     """How far a round's replayed step is from the logged one, over the parameters."""
 

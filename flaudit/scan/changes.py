@@ -45,7 +45,9 @@ class Changes:
     def column(self, field: str) -> Numbers:
         """Return one field of the question's rows, for each change."""
         values = self.scan.answers[field]
-        own: Numbers = values[self.rows] - (self.repeats * values[self.earlier_rows].T).T
+        own: Numbers = values[self.rows].astype(np.float64)
+        if self.repeats.any():
+            own -= (self.repeats * values[self.earlier_rows].T).T
         return own
 
     @property
@@ -104,6 +106,5 @@ def _is_usable(scan: Scan) -> Mask:
 
 
 def _changes(scan: Scan, entries: Iterable[_Entry], clients: Iterable[str]) -> Changes:
-    table = np.fromiter(entries, np.dtype((np.float64, 5))).T
-    rows, rounds, senders, earlier_rows = table[:4].astype(np.int64)
-    return Changes(scan, list(clients), rows, rounds, senders, earlier_rows, table[4].copy())
+    table = np.fromiter(entries, "i8, i8, i8, i8, f8")
+    return Changes(scan, list(clients), *(table[field] for field in table.dtype.names or ()))

@@ -13,7 +13,8 @@ from flaudit.errors import InvalidInputError
 from flaudit.roundlog import RoundLog
 from flaudit.support.progress import tracked
 
-Task, Result = TypeVar("Task"), TypeVar("Result")
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 _QUEUED = 2**13  # Each task takes a few kilobytes while it waits.
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -158,7 +158,8 @@ class CaseFile:
     @property
     def reference_sha256(self) -> str | None:
         """The digest by which steps record the clean data."""
-        return None if (path := self.inquiry.reference) is None else self._once(path, lambda: file_sha256(path))
+        path = self.inquiry.reference
+        return None if path is None else self._once(path, partial(file_sha256, path))
 
     @cached_property
     def scanning(self) -> Scanning:
