@@ -19,8 +19,8 @@ from tables import markdown
 
 _HERE = Path(__file__).resolve().parent
 _MODELS = {
-    "cnn": {"dataset": "mnist", "architecture": "cnn", "rounds": 24},
-    "resnet": {"dataset": "mnist", "architecture": "resnet", "rounds": 30},
+    "cnn": {"dataset": "mnist", "architecture": "cnn", "rounds": 20},
+    "resnet": {"dataset": "mnist", "architecture": "resnet", "rounds": 24},
     "lora": {"dataset": "clinc150", "base": "sentence-transformers/all-MiniLM-L6-v2", "lora": 8, "rounds": 3},
 }
 _PEERS = {"loop": "Plain loop", "flower": "Flower", "pfl": "pfl-research"}
