@@ -37,7 +37,7 @@ def findings_sha256(findings: Findings) -> str:
 def method_of(findings: Findings, command: str) -> str | None:
     """Return the method by which a stage last ran, if it has."""
     step = findings.step(command)
-    return step and str(step.params.get("method", "default"))
+    return str(step.params.get("method", "default")) if step else None
 
 
 def named_by_analyst(findings: Findings) -> list[str]:
