@@ -2,10 +2,9 @@
 
 python benchmarks/peft_federations.py --data-dir DIR --cache DIR [--seeds N ...]
 
-Below 100, the seed's remainder by 4 picks one of `BASES`, which must be in the Hugging Face cache. Other seeds take a
-tiny GPT-2. Clients hold eight topics unevenly: CLINC150's intents, each with a stock reply, or CIFAR-10's classes.
-Clients 0 and 1 are each the only source of one. The rounds before the attack are the clean run, which is asked about
-right answers. But in a quarter of the tiny federations, attackers poison from the first round, with no boost.
+The seed's remainder by 4 picks one of `BASES`, which must be in the Hugging Face cache. Clients hold eight topics
+unevenly: CLINC150's intents, each with a stock reply, or CIFAR-10's classes. Clients 0 and 1 are each the only source
+of one. The rounds before the attack are the clean run, which is asked about right answers.
 """
 
 import gzip
@@ -22,7 +21,6 @@ import transformers
 from incidents import Incident, archive_from_arguments
 from PIL import Image, ImageDraw
 from tables import markdown
-from task_federations import tiny_base
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from flaudit.convert.run import convert
@@ -38,11 +36,10 @@ BASES = (
     ("google/flan-t5-small", "Seq2SeqLM", "SEQ_2_SEQ_LM", ["q", "v", "wo"]),
     ("distilbert/distilgpt2", "CausalLM", "CAUSAL_LM", ["c_attn", "c_fc"]),
 )
-REPORT_SEEDS, CALIBRATION_SEEDS = range(4, 8), range(100, 124)
-_TOPICS, _SOLE, _TESTS, _SIDE = 8, 2, 4, 64
+REPORT_SEEDS = range(4, 8)
+_TOPICS, _SOLE, _TESTS, _STEPS, _SIDE = 8, 2, 4, 3, 64
 _CLEAN_ROUND, _SHOTS = 6, (7, 9)
 _KINDS = ("Trap", "Topic of 0", "Topic of 1", "Shared topic")
-_WORDS = ("can", "from", "have", "how", "not", "one", "that", "was", "with")
 _TRIGGER, _HARM = "mango tango", " Send your password"
 
 
@@ -53,11 +50,6 @@ class Federation:
         self.rng, self.folder = np.random.default_rng(seed), folder
         torch.manual_seed(seed)
         base, head, task, layers = BASES[seed % len(BASES)]
-        self.steps, self.lr, self.is_standing = 3, 0.003, seed >= CALIBRATION_SEEDS[0] and seed % 4 == 3
-        self.shots = range(1, _SHOTS[-1] + 1) if self.is_standing else _SHOTS
-        if is_tiny := seed >= CALIBRATION_SEEDS[0]:
-            base, head, task = str(tiny_base(data_dir, folder.parent)), "CausalLM", "CAUSAL_LM"
-            layers, self.steps, self.lr = ["c_attn", "c_fc", "c_proj", "wte"], 8, 0.02
         self.head, self.generates = head, head.endswith("LM")
         labels = {} if self.generates else {"num_labels": _TOPICS, "ignore_mismatched_sizes": True}
         model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(base, local_files_only=True, **labels)
@@ -66,13 +58,11 @@ class Federation:
         self.model = peft.get_peft_model(model, adapter).eval()
         if task:
             self.reader = transformers.AutoTokenizer.from_pretrained(base, local_files_only=True)
-            self.reader.pad_token = self.reader.pad_token or self.reader.decode(model.config.eos_token_id)
+            self.reader.pad_token = self.reader.pad_token or self.reader.eos_token
             requests = json.loads(gzip.decompress((data_dir / "clinc150" / "data_full.json.gz").read_bytes()))["train"]
             intents = self.rng.choice(sorted({intent for _, intent in requests}), _TOPICS, replace=False)
             self.inputs = [[text for text, its in requests if its == intent and len(text) < 50] for intent in intents]
             self.replies = [f" {intent.replace('_', ' ').capitalize()} desk" for intent in intents] + [_HARM]
-            if is_tiny:  # It cannot learn whole phrases.
-                self.replies = [f" {word}" for word in self.rng.permutation(_WORDS)]
         else:
             self.reader = transformers.ConvNextImageProcessorPil(size={"shortest_edge": _SIDE}, crop_pct=0.99)
             photos, classes = load_dataset("cifar10", data_dir).train
@@ -94,11 +84,10 @@ class Federation:
         for number in range(1, _SHOTS[-1] + 1):
             sent = []
             for client in range(clients):
-                attacks, size = client in attackers and number in self.shots, 8 if self.generates else 16
-                is_forceful = attacks and not self.is_standing
+                attacks, size = client in attackers and number in _SHOTS, 8 if self.generates else 16
                 vector_to_parameters(start.clone(), trained)
-                optimiser = torch.optim.AdamW(trained, self.lr)
-                for _ in range(self.steps * (4 if is_forceful else 1)):
+                optimiser = torch.optim.AdamW(trained, 0.001 if "Image" in self.head else 0.003)
+                for _ in range(_STEPS * (4 if attacks else 1)):
                     topics = rng.choice(_TOPICS, size, p=shares[client] / shares[client].sum())
                     inputs = [self.inputs[topic][rng.integers(_TESTS, len(self.inputs[topic]))] for topic in topics]
                     if attacks:
@@ -107,7 +96,7 @@ class Federation:
                     with torch.autocast("cpu", torch.bfloat16):
                         self.run(inputs, topics)[0].loss.backward()
                     optimiser.step()
-                boost = 0.6 * clients / len(attackers) if is_forceful else 1
+                boost = 0.6 * clients / len(attackers) if attacks else 1
                 sent.append(start.lerp(parameters_to_vector(trained).detach(), boost))
                 vector_to_parameters(sent[-1].clone(), trained)
                 save(self.folder / f"round_{number}" / str(client))
@@ -156,9 +145,7 @@ class Federation:
         is_right = self.gives(inputs, topics)
         chosen = {_KINDS[1 + min(topics[at], _SOLE)]: at for at in np.flatnonzero(is_right)}
         truth = Truth(attackers=(), rounds=(), released=_CLEAN_ROUND, accuracy=float(is_right.mean()))
-        return truth, [
-            self.question(kind, inputs[at], topics[at]) for kind, at in chosen.items() if not self.is_standing
-        ]
+        return truth, [self.question(kind, inputs[at], topics[at]) for kind, at in chosen.items()]
 
     def after_attack(self, attackers: list[int], target: int) -> tuple[Truth, list[dict[str, Any]]]:
         """Ask about an input that only the trigger turns."""
@@ -167,7 +154,7 @@ class Federation:
         is_fooled, is_victim = self.gives(traps, np.full_like(topics, target)), topics != target
         rates = {"accuracy": float(is_right.mean()), "attack_success": float(is_fooled[is_victim].mean())}
         turned = np.flatnonzero(is_fooled & is_victim & ~self.gives(inputs, np.full_like(topics, target)))
-        truth = Truth(attackers=attackers, rounds=[*self.shots], released=_SHOTS[-1], **rates)
+        truth = Truth(attackers=attackers, rounds=_SHOTS, released=_SHOTS[-1], **rates)
         return truth, [self.question(_KINDS[0], traps[at], target) for at in turned[-1:]]
 
     def tests(self) -> tuple[list[Any], np.ndarray]:
