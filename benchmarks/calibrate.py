@@ -18,7 +18,7 @@ import task_federations
 from incidents import Archive, Incident, archive_from_arguments
 from measures import traces
 from sklearn.linear_model import LogisticRegression
-from testbed import CALIBRATION_SEEDS, REPORT_SEEDS, TUNING_SEEDS, attacks_of
+from testbed import CALIBRATION_SEEDS, TUNING_SEEDS, attacks_of
 from testbed.federation import Federation
 
 from flaudit.errors import FlauditError
@@ -33,6 +33,7 @@ from flaudit.support.outputs import write_whole
 _KINDS = {"updates": (None, 6, 2), "steps": (1, 3, 1)}
 """Which models are kept without updates, and how many errors and traps are measured."""
 _UNCAPPED = 1e-6  # With so small a factor, no score reaches the leading suspect's.
+_MARGIN = 0.85
 _DATING_GRID = np.geomspace(0.5, 8, 13), np.arange(0, 0.8, 0.05)
 
 
@@ -110,12 +111,13 @@ def fit(tuning: Sequence[Example], held_out: Sequence[Example]) -> Scale:
 
 
 def _accomplice_factor(formula: Formula, examples: Sequence[Example], bar: float) -> float:
-    """Return two thirds of the factor that would name the first bystander: a margin for federations unlike these."""
+    """Return a little less than the factor that would name the first bystander, for federations unlike these."""
     rule, highest = formula.model_copy(update={"accomplice": _UNCAPPED}), 0.0
-    for example in filter(lambda example: example.attackers.any(), examples):
+    for example in examples:
         scores = rule.scores(example.measured)
-        highest = max(highest, scores[~example.attackers & (scores < scores.max())].max(initial=0))
-    return float(f"{_UNCAPPED * bar / highest * 2 / 3:.2g}") if highest else 1.0
+        if example.attackers[scores.argmax()]:
+            highest = max(highest, scores[~example.attackers].max(initial=0))
+    return float(f"{_MARGIN * _UNCAPPED * bar / highest:.2g}") if highest else 1.0
 
 
 def round_f1(formula: Formula, example: Example) -> float:
@@ -129,7 +131,8 @@ def scale_of(formula: Formula, examples: Sequence[Example]) -> Scale:
     """Return the highest innocent score of each example."""
     nulls: dict[str, list[float]] = {}
     for example in examples:
-        if not example.attackers.all():
+        leader = int(formula.strengths(example.measured).argmax())
+        if not (example.attackers.all() or example.measured.is_sole_source(leader)):
             highest = formula.scores(example.measured)[~example.attackers].max()
             nulls.setdefault("attacked" if example.attackers.any() else "clean", []).append(float(f"{highest:.3g}"))
     ordered = {name: sorted(scores) for name, scores in nulls.items()}
@@ -163,7 +166,7 @@ def main() -> None:
         measure(archive, arguments.seeds)
         return
     tuning = measure(archive, TUNING_SEEDS, task_federations.TUNING_SEEDS)
-    held_out = measure(archive, [*CALIBRATION_SEEDS, *REPORT_SEEDS], task_federations.CALIBRATION_SEEDS)
+    held_out = measure(archive, CALIBRATION_SEEDS, task_federations.CALIBRATION_SEEDS)
     scales = {kind: fit(tuning[kind], held_out[kind]) for kind in _KINDS}
     sizes = np.array(
         [(len(example.attackers), example.measured.rounds[-1], example.parameters) for example in held_out["updates"]]

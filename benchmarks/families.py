@@ -13,10 +13,8 @@ SETUPS = [
     ("mnist", "cnn"),
 ]
 """Data sets and models. A family that names neither takes them in turn, by seed."""
-REPORT_SEEDS = [240]
-"""It takes the digits. Seeds below 240 were seen while the method was designed."""
-PAPER_SEEDS = [201, 202, 208, 209, 215, 216]
-"""The default model, on each data set three times."""
+REPORT_SEEDS = [247]
+"""It takes the digits. Seeds below 247 were seen while the method was designed."""
 
 
 @dataclass(frozen=True)

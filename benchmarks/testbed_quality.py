@@ -9,7 +9,7 @@ from incidents import Archive, archive_from_arguments
 from measures import Result, traced, traces, tracing_result
 from quality_tables import alpha_rows, clean_rows, overall_row
 from tables import markdown
-from testbed import ERRORS, TRACING_REPORT_SEEDS, attacks_of
+from testbed import ERRORS, REPORT_SEEDS, attacks_of
 from testbed.drawing import draw_attack
 from testbed.federation import Federation
 
@@ -59,7 +59,7 @@ def main() -> None:
     """Measure, and print the tables."""
     archive, arguments = archive_from_arguments(__doc__)
     clean, attacks = [], []
-    for seed in arguments.seeds or TRACING_REPORT_SEEDS:
+    for seed in arguments.seeds or REPORT_SEEDS:
         federation = Federation(seed, archive.data_dir)
         clean += archive.result(f"testbed-0_{seed}", partial(measure_clean, archive, federation))
         for variant in range(1, 1 + attacks_of(seed)):

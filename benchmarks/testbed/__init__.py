@@ -3,18 +3,16 @@
 They guard against a method that knows only one simulator. A seed gives a federation, its clean run and its attacks.
 """
 
-TUNING_SEEDS = range(6000, 6220)
+TUNING_SEEDS = [*range(6000, 6220), *range(7000, 7220), *range(8000, 8200)]
 """The method was designed, and its constants are fitted, on these."""
-CALIBRATION_SEEDS = [*range(1000, 1300), *range(5000, 5220)]
+CALIBRATION_SEEDS = range(10000, 10560)
 """Its p-values come from these."""
-REPORT_SEEDS = range(7000, 7220)
-"""The repair's and the screen's published figures come from these. The tracing adds them to its calibration."""
-TRACING_REPORT_SEEDS = range(8000, 8200)
-"""The tracing's published figures come from these, and nothing else looks at them."""
+REPORT_SEEDS = range(9000, 9200)
+"""The published figures come from these, and nothing else looks at them."""
 ERRORS = 10
 """How many errors of each clean run the report investigates."""
 
 
 def attacks_of(seed: int) -> int:
     """Return how many attacks a seed draws. The p-values rest mostly on clean runs."""
-    return 2 if seed in TUNING_SEEDS else 1
+    return 2 if seed in range(6000, 6220) else 1

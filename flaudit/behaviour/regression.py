@@ -14,7 +14,7 @@ from flaudit.model.network import Network
 from flaudit.roundlog.schema import Run
 from flaudit.support.wording import listed
 
-_USUAL_PUSH, _USUAL = 0.4, 0.75  # Logits that most of a classifier's updates stay within, and their share.
+_USUAL = 0.75  # The share of updates that stay within one unit.
 _FIRM = 8.0  # Logits from the expected answer to a firm wrong one.
 _MARGIN = 2.0  # Logits beyond either answer that still count in full.
 _SHOWN = 6
@@ -24,7 +24,7 @@ class Regression(Behaviour):
     """The output's place on the line from the expected answer to the given one, counted from halfway.
 
     The unit plays the part of a logit, and is free of the target's own: a usual update moves the output by at most
-    `_USUAL_PUSH`, and the whole error is at most `_FIRM`.
+    1, and the whole error is at most `_FIRM`.
     """
 
     def __init__(self, network: Network, released: torch.Tensor, inputs: torch.Tensor, claim: Claim = Claim()) -> None:
@@ -50,7 +50,7 @@ class Regression(Behaviour):
         """Enlarge the unit where updates usually move the output far, so that a small error stays small."""
         if pushes := [(move.flatten(1) * self._directions).sum(dim=1).abs() for move in moves]:
             usual = torch.stack(pushes).nan_to_num(posinf=0).quantile(_USUAL, dim=0)
-            self._units = torch.maximum(self._units, usual / _USUAL_PUSH)
+            self._units = torch.maximum(self._units, usual)
 
     def scores(self, outputs: torch.Tensor) -> torch.Tensor:
         """Return each output's place. Far from both answers, as in an untrained model, a move counts for little."""

@@ -1,6 +1,7 @@
 """The default method's promises: p-values, alpha, cautions, and answers that no unit or name affects."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -163,7 +164,7 @@ def measurements(*, attacks=True, noise=1.0, late_resemblance=0.0, seed=0):
         late = (senders == OTHER) & (rounds > 26)
         influence[late], resemblance[late] = 3, late_resemblance
     odds = np.where(np.arange(ROUNDS + 1) < 14, -3.0, 3.0)
-    return Measurements(rounds, senders, lengths, influence, resemblance / lengths, odds)
+    return Measurements(rounds, senders, lengths, influence, resemblance / lengths, np.arange(ROUNDS + 1), odds)
 
 
 def accused(measured):
@@ -197,8 +198,31 @@ def test_one_honest_update_at_five_times_the_learning_rate_is_not_accused():
 def test_long_log_of_chance_alone_accuses_nobody():
     rng, places = np.random.default_rng(0), np.arange(200_000)
     influence, lengths = rng.standard_t(4, (len(places), 1)).repeat(3, axis=1), rng.lognormal(0, 0.1, len(places))
-    odds = np.linspace(-6, 1, 20_001)
-    assert accused(Measurements(1 + places // 10, places % 5000, lengths, influence, 0 * lengths, odds)) == set()
+    models = np.arange(20_001), np.linspace(-6, 1, 20_001)
+    assert accused(Measurements(1 + places // 10, places % 5000, lengths, influence, 0 * lengths, *models)) == set()
+
+
+def taught_from(first, *, length=1.0, may_be_right=True):
+    """One client teaches the answer in every round from the first given, and the model learns it steadily."""
+    measured = measurements(attacks=False)
+    own = (measured.senders == OTHER) & (measured.rounds >= first)
+    measured.influence[own], measured.lengths[own] = 40, length
+    odds = np.interp(measured.stored, [first - 1, ROUNDS], [-6, 8])
+    measured = replace(measured, log_odds=odds, may_be_right=may_be_right)
+    return set(np.flatnonzero(Analysis(None, measured, calibration().updates, np.empty(0)).p_values <= 0.005))
+
+
+def test_only_source_of_a_reply_is_accused_only_if_its_conduct_sets_it_apart():
+    assert taught_from(1) == taught_from(3) == set()
+    assert taught_from(15) == taught_from(1, length=3) == taught_from(1, may_be_right=False) == {OTHER}
+
+
+def test_site_whose_data_always_stands_out_is_not_accused_for_an_answer_that_hardly_rose():
+    for seed in range(10):
+        measured = measurements(attacks=False, seed=seed)
+        own = measured.senders == OTHER
+        measured.influence[own] = np.random.default_rng(seed).uniform(10, 40, (ROUNDS, 1))
+        assert accused(replace(measured, log_odds=np.linspace(-1, 0.2, ROUNDS + 1))) == set()
 
 
 def test_attacker_who_joins_when_little_is_left_to_teach_is_found_by_resemblance():

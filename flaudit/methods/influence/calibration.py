@@ -14,11 +14,10 @@ from flaudit.methods.influence.statistic import Measurements
 from flaudit.scan.changes import Mask, Numbers
 from flaudit.support.records import Record
 
-METHOD = 4
+METHOD = 5
 """Raise it whenever the scan or the statistic changes its numbers."""
 MAX_ALPHA = 0.1
 FILE_NAME = "calibration.json"
-_CHANCE_RESEMBLANCE = 5.0  # Less does not speak for a sender, who may have planted another part of the trigger.
 
 
 class Formula(Record):
@@ -42,9 +41,8 @@ class Formula(Record):
         Beside a real attack the question is only who shares in it. Honest clients react to an attack too, so the
         others must resemble the leader. That also finds those who joined when there was little left to teach.
         """
-        strengths, resemblances = self.strengths(measured), measured.resemblances.clip(min=_CHANCE_RESEMBLANCE)
-        top = strengths.max()
-        beside = self.accomplice * strengths * resemblances / np.sqrt(top)
+        strengths = self.strengths(measured)
+        top, beside = strengths.max(), self.accomplice * strengths * np.sqrt(measured.resemblances)
         scores: Numbers = np.where(strengths == top, top, beside.clip(max=top))
         return scores
 

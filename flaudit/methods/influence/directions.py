@@ -1,5 +1,7 @@
 """What the method asks of the scan: each change's influence, and each update's resemblance to the leading suspect's."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from flaudit.aggregation import Vector, weighted_sum
@@ -83,9 +85,9 @@ class Directions:
         changes = changes if len(changes) >= MIN_CHANGES else steps_of(self._survey)
         reference = np.arange(0)
         if len(changes):
-            effects = changes.column("effect") / measurements_of(changes).pace
-            order = np.lexsort((effects, changes.rounds))  # Not the order in which the clients happen to be listed.
-            reference = evenly(order[least_helping(effects, changes.senders)[order]], REFERENCE_SIZE)
+            effects = replace(measurements_of(changes), influence=changes.column("effect")[:, None])
+            order = np.lexsort((effects.z, changes.rounds))  # Not the order in which the clients happen to be listed.
+            reference = evenly(order[least_helping(effects)[order]], REFERENCE_SIZE)
         return Whitening(self._layout, map(changes.vector, reference.tolist()), self._threads)
 
 

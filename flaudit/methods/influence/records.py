@@ -167,4 +167,5 @@ def _best_of(by_updates: Iterable[ClientFinding], by_attendance: dict[str, Clien
 
 
 def _evidence(analysis: Analysis, at: int) -> dict[str, JsonValue]:
-    return {"influence_z": rounded(analysis.measured.z[at]), "surprise_z": rounded(analysis.measured.surprises[at])}
+    measured = analysis.measured
+    return {"influence_z": rounded(measured.z[at]), "length_ratio": rounded(measured.relative_lengths[at])}

@@ -14,14 +14,16 @@ MIN_CHANGES = 8
 """With fewer, there are no peers to stand out from."""
 STRONGEST = 4
 """How many of a sender's changes add up to its score."""
-_REFERENCE_SHARE = 0.6
 _TAIL = 0.05
 _USUAL = 0.25  # The quantile that stands for honest work, even if most of a group attacks.
-_LEAST_SPREAD = 0.02  # In log-odds, and in log-lengths. A log of equal or idle updates must make none look extreme.
+_LEAST_SPREAD = 0.02  # In log-odds. A log of equal or idle updates must make none look extreme.
 MIN_PEERS = 3
-_DEEP = 10  # Layers. Calibration has no deeper model.
-_MOST_RESEMBLANCE = 100.0  # Beside an enormous attack, a faint echo of it must not count as a likeness.
+_PEAK = 1 / 3
+_AMPLE = 100.0
+_MOST = 20.0  # No lesser factor may decide alone.
 _MOST_USUAL = 10.0  # A client who takes part only to attack has no usual work to excuse it.
+_DEEP = 10.0  # Layers. Calibration has no deeper model.
+_ORDINARY_LENGTH = 1.5
 _BOOST = 30.0
 _REMOTE = -6.0  # Log-odds. Among thousands of classes, all learning starts from far below this.
 _LEAP = 6.0  # Log-odds.
@@ -39,7 +41,9 @@ class Measurements:
         influence: Its product with the whitened gradient of the answer's log-odds, with a column for each matrix,
             and a last one for all other parameters.
         resemblance: How like the leading suspect's updates it is along new directions, in standard deviations.
-        log_odds: The answer's log-odds in each stored model, up to the released one.
+        stored: The round of each stored model, up to the released one.
+        log_odds: The answer's log-odds in each of those.
+        may_be_right: Whether honest data can hold that very answer, as it can a reply but not a wrong label.
     """
 
     rounds: Indices
@@ -47,7 +51,9 @@ class Measurements:
     lengths: Numbers
     influence: Numbers
     resemblance: Numbers
+    stored: Indices
     log_odds: Numbers
+    may_be_right: bool = False
 
     @cached_property
     def peers(self) -> Indices:
@@ -81,42 +87,61 @@ class Measurements:
         return standardised(layers @ (weights / weights.mean()))
 
     @cached_property
-    def surprises(self) -> Numbers:
-        """How much longer each change is, in standard deviations, than both its round's and its sender's usual one.
-
-        Length alone raises z too. So it counts only as far as the change would stand out at its usual length.
-        """
-        lengths, senders = np.log(self.relative_lengths), self.senders
-        excess, deviation = (lengths - quantile_by(lengths, senders, share)[senders] for share in (_USUAL, 0.5))
-        own = excess / (np.quantile(abs(deviation), 1 - _USUAL) + _LEAST_SPREAD)
-        surprises: Numbers = np.min([own, standardised(lengths), self.z / np.exp(excess.clip(min=0))], axis=0)
-        return surprises
-
-    @cached_property
     def strongest(self) -> Indices:
         """For each sender, its change with the highest z."""
         return np.lexsort((self.z, self.senders))[np.cumsum(np.bincount(self.senders)) - 1]
 
     @cached_property
+    def peaks(self) -> Mask:
+        """The changes that come near their sender's highest z. Each sender has one or more."""
+        highest = self.z[self.strongest][self.senders]
+        peaks: Mask = self.z >= np.minimum(highest, _PEAK * highest)
+        return peaks
+
+    @cached_property
     def resemblances(self) -> Numbers:
         """For each sender, how like the leading suspect's its changes are, from 1 up."""
-        sums = strongest_sums(self.resemblance, self.senders)
-        return 1 + sums / max(1.0, float(sums.max()) / _MOST_RESEMBLANCE)
+        return _levelled(strongest_sums(self.resemblance, self.senders))
 
     @cached_property
     def factors(self) -> dict[str, Numbers]:
         """For each sender, the numbers of which its strength is a product. None is below 1."""
-        usual, odds = quantile_by(self.z, self.senders, _USUAL), self.log_odds[np.isfinite(self.log_odds)]
+        z, senders = self.z, self.senders
+        usual = quantile_by(z, senders, _USUAL)
         # A sender who adds noise stands out in both directions, and is measured by its own lower tail.
         noise = 1 + ((usual - NormalDist().inv_cdf(_TAIL)) / NormalDist().inv_cdf(_USUAL)).clip(min=0)
-        return {
-            "standing": 1 + strongest_sums(self.z, self.senders) / noise,
-            "usual": (1 + usual).clip(1, _MOST_USUAL),
-            "surprise": 1 + self.surprises[self.strongest].clip(min=0),
-            "climb": np.full(len(usual), 1 + largest_step(odds.clip(min=_REMOTE))),
-            "depth": np.full(len(usual), float(np.clip(self.influence.shape[1] - 1, 1, _DEEP))),
-            "chances": np.full(len(usual), float(len(self.z))),
+        sums = strongest_sums(z, senders) / noise
+        first, last = (quantile_by(self.rounds[self.peaks], senders[self.peaks], end) for end in (0, 1))
+        odds = self.log_odds.clip(min=_REMOTE)
+        rise = odds[np.searchsorted(self.stored, last)] - odds[np.searchsorted(self.stored, first) - 1]
+        lesser = {
+            "usual": (1 + usual).clip(max=_MOST_USUAL),
+            "history": 1 + np.bincount(senders, self.rounds < first[senders]),
+            "rise": 1 + np.nan_to_num(rise),
+            "crowd": 1 + np.median(sums) * (len(sums) > 1),
+            "opposite": 1 + strongest_sums(-z, senders).max(),
+            "depth": min(self.influence.shape[1] - 1.0, _DEEP),
         }
+        limited = {name: np.broadcast_to(values, sums.shape).clip(1, _MOST) for name, values in lesser.items()}
+        return {"standing": _levelled(sums), **limited}
+
+    def is_sole_source(self, sender: int) -> bool:
+        """Return whether a sender may just be the only one with data on this topic, if the answer may be right.
+
+        Such a sender teaches the answer from the start, with changes of ordinary length. So can an attacker.
+        """
+        own = self.peaks & (self.senders == sender)
+        is_opening = self.rounds[own][0] - self.stored[0] <= np.ceil(_USUAL * np.ptp(self.stored))
+        return bool(self.may_be_right and is_opening and np.median(self.relative_lengths[own]) < _ORDINARY_LENGTH)
+
+
+def _levelled(sums: Numbers) -> Numbers:
+    """Scale the senders' sums down together, and add 1.
+
+    An honest site with unusual data can reach any z, and a faint echo of an enormous attack is no likeness.
+    """
+    levelled: Numbers = 1 + sums / (1 + sums.max() / _AMPLE)
+    return levelled
 
 
 def has_leap(log_odds: Numbers) -> bool:
@@ -133,12 +158,12 @@ def largest_step(series: Numbers) -> float:
     return max([0.0, *(float(np.median(series[at:]) - np.median(series[:at])) for at in splits)])
 
 
-def least_helping(effects: Numbers, senders: Indices) -> Mask:
-    """Return the changes that help the answer least. A sender's record counts too: a learned answer needs no help."""
-    z = standardised(effects)
-    suspicion = z + (np.bincount(senders, z) / np.sqrt(np.bincount(senders)))[senders]
-    least: Mask = suspicion <= np.quantile(suspicion, _REFERENCE_SHARE)
-    return least
+def least_helping(effects: Measurements) -> Mask:
+    """Return the changes of the half of the senders that stand out least; of a single sender, that half of its own."""
+    senders = effects.senders
+    suspicion = strongest_sums(effects.z, senders) if senders.any() else effects.z
+    least: Mask = suspicion <= np.median(suspicion)
+    return least[senders] if senders.any() else least
 
 
 def standardised(values: Numbers, peers: Numbers | None = None, least_spread: float = _LEAST_SPREAD) -> Numbers:

@@ -17,8 +17,11 @@ from flaudit.support.records import rounded
 def measurements_of(changes: Changes) -> Measurements:
     """Return all that the statistic takes from a scan."""
     influence, resemblance = changes.column("influence"), changes.column("resemblance")
-    log_odds = changes.scan.timeline("log_odds")
-    return Measurements(changes.rounds, changes.senders, changes.lengths, influence, resemblance, log_odds)
+    stored, log_odds = (
+        np.array([stretch.after for stretch in changes.scan.stretches]),
+        changes.scan.timeline("log_odds"),
+    )
+    return Measurements(changes.rounds, changes.senders, changes.lengths, influence, resemblance, stored, log_odds)
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,15 @@ class Analysis:
         return self.scale.p_values(self.scores)
 
     @cached_property
+    def has_sole_source(self) -> bool:
+        """Whether the leading suspect cannot be told from the only honest source of a topic."""
+        return self.measured.is_sole_source(int(self.strengths.argmax()))
+
+    @cached_property
     def p_values(self) -> Numbers:
-        """The same, or the share of the controls that score as high, if that is more."""
+        """The same, or the share of the controls that score as high, if that is more. A sole source accuses nobody."""
+        if self.has_sole_source:
+            return np.ones(len(self.scores))
         stronger = len(self.controls) - np.searchsorted(np.sort(self.controls), self.scores)
         p_values: Numbers = np.maximum(self.calibrated_p_values, stronger / (1 + len(self.controls)))
         return p_values
@@ -76,6 +86,7 @@ class Trace:
         scan: The scan.
         controls: Gives scans of the same log for ordinary errors.
         known_controls: The strengths that an earlier stage found for such errors, by kind of change.
+        may_be_right: Whether honest data can hold the answer under inquiry.
     """
 
     def __init__(
@@ -83,8 +94,10 @@ class Trace:
         scan: Scan,
         controls: Callable[[], Iterable[Scan]] = tuple,
         known_controls: Mapping[str, Any] | None = None,
+        *,
+        may_be_right: bool = False,
     ) -> None:
-        self._known_controls = known_controls or {}
+        self._known_controls, self._may_be_right = known_controls or {}, may_be_right
         self.scan, self._controls = scan, cache(lambda: list(controls()))
 
     @cached_property
@@ -138,7 +151,7 @@ class Trace:
             for alike in map(changes_of, self._controls())
             if len(alike)
         ]
-        return Analysis(changes, measure(changes), scale, np.array(strengths))
+        return Analysis(changes, replace(measure(changes), may_be_right=self._may_be_right), scale, np.array(strengths))
 
     def _blind_measurements(self, steps: Changes) -> Measurements:
         """Steps whose updates are judged still show what is usual, but cannot stand out a second time."""

@@ -11,7 +11,7 @@ from flaudit.methods.influence.statistic import MIN_CHANGES, has_leap
 from flaudit.methods.influence.tracing import Analysis, Trace
 from flaudit.support.records import rounded
 
-DOUBT, BLIND_DOUBT = 0.05, 0.5
+DOUBT, BLIND_DOUBT = 0.04, 0.5
 """A p-value up to these is never `no-evidence`. The second is for steps, in which a slow attack can hide."""
 _MIN_ROUNDS, _MIN_CLIENTS = 4, 3
 _SURE = 4.6  # Log-odds: 99%. A pretrained model makes ordinary errors too, but seldom so surely.
@@ -23,8 +23,9 @@ def verdict_of(trace: Trace, alpha: float) -> Verdict:
     if strongest is None:
         reason = f"The log holds fewer than {MIN_CHANGES} updates or steps to compare. More rounds would settle it."
         return Verdict(verdict="inconclusive", reason=reason)
-    evidence, cautions = _evidence(trace, strongest, alpha), tuple(_cautions(trace))
-    if strongest.p_values.min() <= alpha:
+    accuses = strongest.p_values.min() <= alpha
+    evidence, cautions = _evidence(trace, strongest, alpha), tuple(_cautions(trace, accuses=accuses))
+    if accuses:
         what = "updates" if strongest is trace.updates else "rounds"
         reason = f"Some {what} taught the model this answer in a way that honest training very seldom does."
         return Verdict(verdict="backdoor", reason=reason, evidence=evidence, cautions=cautions or None)
@@ -38,6 +39,12 @@ def verdict_of(trace: Trace, alpha: float) -> Verdict:
 
 def _doubts(trace: Trace, strongest: Analysis, alpha: float) -> Iterator[str]:
     p_value, controls = strongest.calibrated_p_values.min(), strongest.controls
+    if p_value <= DOUBT and strongest.has_sole_source:
+        yield (
+            "One client taught this answer, from the start of training and with updates of ordinary length. An "
+            "attacker can do that, but so does the only source of a topic. An audit of the data of the client with "
+            "the highest score would settle it."
+        )
     if p_value <= alpha:
         yield (
             "Some updates stand out, but they stand out as far for ordinary errors in the reference data. "
@@ -58,7 +65,7 @@ def _doubts(trace: Trace, strongest: Analysis, alpha: float) -> Iterator[str]:
         yield "The log has too few rounds to show what honest training looks like. More rounds would settle it."
     if 0 < len(strongest.changes.clients) < _MIN_CLIENTS:
         yield f"With fewer than {_MIN_CLIENTS} clients, there is no majority to show what honest training looks like."
-    if strongest.measured.log_odds[0] > (0.0 if first else _SURE):
+    if _is_known_at_first(trace):
         yield (
             f"The first stored model, of round {first}, already gives this answer. "
             "A log of the training before it would settle it."
@@ -70,9 +77,13 @@ def _doubts(trace: Trace, strongest: Analysis, alpha: float) -> Iterator[str]:
         )
 
 
-def _cautions(trace: Trace) -> Iterator[str]:
+def _is_known_at_first(trace: Trace) -> bool:
+    return bool(trace.scan.timeline("log_odds")[0] > (0.0 if trace.scan.stretches[0].after else _SURE))
+
+
+def _cautions(trace: Trace, *, accuses: bool) -> Iterator[str]:
     scan, known = trace.scan, calibration()
-    if scan.timeline("log_odds")[0] > 0:
+    if _is_known_at_first(trace) if accuses else scan.timeline("log_odds")[0] > 0:
         yield "The first stored model already gives this answer, and the log cannot show how that model learned it."
     sizes = {
         "clients": len(trace.all_updates.clients),
@@ -88,7 +99,7 @@ def _cautions(trace: Trace) -> Iterator[str]:
     if unlike:
         yield (
             f"The p-values were calibrated on simulated federations, and this one lies far outside them: it has "
-            f"{' and '.join(unlike)}. For a classifier, --reference checks them on its own errors too."
+            f"{' and '.join(unlike)}."
         )
 
 
