@@ -7,7 +7,7 @@ SUMMARY = (
     "sent them. Its score is compared with the highest scores that innocent clients reached in simulated federations."
 )
 MEANINGS = {
-    "standing": "How far the client's strongest updates stand out from all others. It levels off at about 100.",
+    "standing": "How far the client's strongest updates stand out from all others. It levels off at about 200.",
     "usual": "How far even its weaker updates lean toward this answer. Data that always does so is less suspect.",
     "history": "How many ordinary updates it sent first, plus 1. A change of conduct is more suspect.",
     "rise": "How far the answer's log-odds rose while it sent its strongest updates, plus 1.",
