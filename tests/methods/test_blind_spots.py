@@ -1,6 +1,7 @@
 """Attacks that go round the weight matrices, and logs that hide them, must not be cleared."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -66,8 +67,8 @@ def judged(folder, model, work, trigger, clients=5, rounds=12, *, is_flat=False)
     return triage(folder / "log", Inquiry(sample=files, model=factory, trust_scale=True)).outcomes
 
 
-def poisoning(site, client, _, inputs, labels):
-    train(site, *(poisoned(inputs, labels, 1.0) if client == 0 else (inputs, labels)), 8)
+def poisoning(site, client, number, inputs, labels, first=1):
+    train(site, *(poisoned(inputs, labels, 1.0) if client == 0 and number >= first else (inputs, labels)), 8)
 
 
 @pytest.fixture(autouse=True)
@@ -103,8 +104,14 @@ def test_backdoor_in_batchnorms_statistics_is_not_cleared(tmp_path):
         assert (findings.verdict.verdict, findings.flagged_clients) == ("inconclusive", [])
 
 
+def test_attacker_who_poisons_every_round_without_a_boost_is_named(tmp_path):
+    for findings in judged(tmp_path, perceptron(), poisoning, 1.0, clients=10, rounds=30):
+        assert findings.flagged_clients == ["0"]
+
+
 def test_flat_vectors_are_traced_by_the_layers_of_the_factory(tmp_path):
-    for findings in judged(tmp_path, perceptron(), poisoning, 1.0, clients=10, rounds=30, is_flat=True):
+    work = partial(poisoning, first=4)
+    for findings in judged(tmp_path, perceptron(), work, 1.0, clients=10, rounds=30, is_flat=True):
         assert findings.flagged_clients == ["0"]
         assert any("names no weight matrix" in caution for caution in findings.verdict.cautions)
 
