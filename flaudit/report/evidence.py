@@ -97,7 +97,7 @@ def _numbers(incident: Incident) -> Iterator[Block]:
     if {"threshold", "alpha"} <= set(numbers):
         meaning = f"An innocent client passed it in at most {100 * numbers['alpha']:g}% of the calibration's cases."
         rows.append(["Threshold", plain_score(numbers["threshold"]), f"The bar for a finding. {meaning}"])
-    if "p_value" in numbers:
+    if numbers.get("p_value", 1) < 1:
         meaning = f"An innocent client scored as high in {how_often(numbers['p_value'])} of those cases."
         rows.append(["p-value", f"{numbers['p_value']:.2g}", f"{meaning} It is not the probability of innocence."])
     if incident.likeness:  # Under another calibration, a name may have meant something else.
@@ -107,7 +107,7 @@ def _numbers(incident: Incident) -> Iterator[Block]:
     if rows:
         yield Table({"Number": 16, "Value": 10, "What it means": 74}, rows)
     if incident.likeness and numbers.keys() & MEANINGS:
-        yield Paragraph("The numbers after the p-value are the factors of the highest score.", "note")
+        yield Paragraph("The named measures in this table are the factors of the highest score.", "note")
     if any(suspect.own_score is not None for suspect in incident.suspects):
         yield Paragraph(RESEMBLANCE, "note")
 

@@ -49,7 +49,7 @@ def test_innocent_explanations_come_with_every_suspect_of_flaudits_own(case):
         assert not re.search("no rate of error|another release", markdown)
     markdown = told(attribute(source, judgement=Judgement(clients=["5"])))[1]
     assert "decision stands, suspend the accounts" in markdown
-    assert not re.search("|".join([*parts, "The numbers after", "calibrated"]), markdown)
+    assert not re.search("|".join([*parts, "are the factors", "calibrated"]), markdown)
 
 
 @pytest.mark.parametrize("verdict", [[], [Verdict(verdict="backdoor")]])
@@ -57,7 +57,7 @@ def test_another_method_gets_neither_our_description_nor_rounds_that_it_never_na
     judged = [ClientFinding(client="79", flagged=True, score=12.0, rounds=[]), *verdict]
     markdown = told(read_findings(case / "findings.jsonl").then("attribute", {"method": "flforensics"}, judged))[1]
     assert "Innocent explanations" in markdown
-    assert not re.search(r"flaudit measures how far|calibrated|another release|\b0 of the|The numbers after", markdown)
+    assert not re.search(r"flaudit measures how far|calibrated|another release|\b0 of the|are the factors", markdown)
 
 
 def test_first_page_says_whose_score_rests_on_resemblance(case):
@@ -66,6 +66,12 @@ def test_first_page_says_whose_score_rests_on_resemblance(case):
     is_raised = {one.client: one.evidence["strength"] < one.score for one in findings.accused}
     assert {client: "by resemblance" in row for client, row in rows.items()} == is_raised
     assert set(is_raised.values()) == {True, False}
+
+
+def test_p_value_of_one_is_not_given_as_a_frequency(case):
+    findings = read_findings(case / "findings.jsonl")
+    verdict = Verdict(verdict="inconclusive", evidence=findings.verdict.evidence | {"p_value": 1.0})
+    assert not [text for text in told(findings.extended([verdict])) if "100% of" in text]
 
 
 def test_alerts_are_leads(blank):
