@@ -1,94 +1,109 @@
-"""Fit the screen's scales on some clean logs and its null on others, and write them into the package."""
+"""Train the screen's judge, find what clean logs score under judges that have not seen them, and write both."""
 
-import tempfile
-from collections.abc import Callable, Iterable
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-import task_federations
-from cheating import ODDITIES, Cheating, cases
-from families import WORLDS
+import torch
 from incidents import Archive, archive_from_arguments
-from testbed import CALIBRATION_SEEDS, TUNING_SEEDS
-from testbed.federation import Federation
+from screen_lessons import Lesson, lessons, measured
+from torch.nn.functional import cross_entropy
 
 from flaudit.methods import screening
-from flaudit.methods.screening.calibration import FILE_NAME, METHOD, Calibration
-from flaudit.methods.screening.history import History
-from flaudit.methods.screening.signs import SIGNS, Signs
-from flaudit.roundlog import RoundLog
-from flaudit.scan.profiles import profiles_of
+from flaudit.methods.screening.calibration import FILE_NAME, Calibration
+from flaudit.methods.screening.judge import Contrasts, Judge
+from flaudit.methods.screening.signs import SIGNS
 from flaudit.support.records import rounded
 
-Logs = dict[str, dict[str, Callable[[], Path]]]
-"""By family and name, what makes a clean log or finds it in the cache."""
-PLAIN_WORLDS = [world for world in WORLDS if world != "resnet"]
-# The simulator takes its data set and its model from the seed, in turns of seven. These are its three cheapest.
-_TUNED = [(world, 2) for world in PLAIN_WORLDS] + [(world, 1) for world in ("plain", "fedavgm", "size-weighted")]
-_CALIBRATED = [(world, 700 + 7 * at + (0, 2, 1, 2, 2)[at % 5]) for at, world in enumerate(PLAIN_WORLDS[:13])]
-_CALIBRATED += [(world, seed) for world in PLAIN_WORLDS if world not in ("table", "long") for seed in (9, 16, 23)]
+_CLASSES = ("", "flipped-labels", "sign-flip", "scaling", "backdoor")
+_PRIORS = (0.0, 1.0, 0.5, 0.0, 0.0)  # Log-odds. They even out how far clean logs get in each class.
+_FOLDS, _WIDTH, _STEPS, _BATCH, _NOISE = 4, 64, 1500, 512, 0.28
 
 
-def clean_logs(
-    archive: Archive, testbed: Iterable[int], odd: Iterable[tuple], simulated: Iterable[tuple], tasks: Iterable[int]
-) -> Logs:
-    """Return the four families, for these seeds."""
-    folder, data = archive.folder, archive.data_dir
+def _scales(names: list[str], contrasts: list[Contrasts]) -> dict[str, tuple[float, float, float]]:
+    """A length's level has a unit, so it is not shown."""
+    spreads = np.nanmedian([one.spread for one in contrasts], axis=0) + 1e-3
+    levels = np.concatenate([one.level[::20] for one in contrasts])
+    factors = (np.array(names) != "length") / np.nanstd(levels, axis=0)
     return {
-        "test bed": {f"testbed_{s}": lambda s=s: Federation(s, data).incident(folder, 0).log for s in testbed},
-        "odd sites": {
-            f"{n}_{s}": lambda s=s, n=n: Cheating(s, data, n).record(folder) for s, n in odd if n in ODDITIES
-        },
-        "simulator": {f"{w}_{s}": lambda s=s, w=w: archive.clean(w, s).log for w, s in simulated},
-        "other tasks": {f"task_{s}": lambda s=s: task_federations.incidents(s, data, folder)[0].log for s in tasks},
+        name: tuple(map(rounded, row))
+        for name, *row in zip(names, spreads, np.nanmean(levels, 0), factors, strict=True)
     }
 
 
-def history_of(log: RoundLog) -> History:
-    """Return a log's history, and leave no scan behind."""
-    with tempfile.TemporaryDirectory() as cache:
-        return History(profiles_of(log, Path(cache), 1, None))
+def _weights(lesson: Lesson, log: dict[str, np.ndarray]) -> np.ndarray:
+    """A log counts only a little more for having more updates. Cheats and odd sites are few, and so count more."""
+    is_guilty, is_rare = log["is_guilty"], lesson.family in ("cheats", "odd sites") and lesson.factor == 1
+    guilty = (lesson.attack in _CLASSES) * max(1, is_guilty.sum()) ** -0.8
+    honest = (1.5 if is_rare or not lesson.attack else 0.45) * len(is_guilty) ** -0.7
+    return np.where(is_guilty, guilty, honest) * np.isfinite(log["traits"][:, 0]) * (5 if is_rare else 1)
+
+
+def _trained(judge: Judge, inputs: torch.Tensor, classes: torch.Tensor, weights: torch.Tensor) -> Judge:
+    """The bar is set by the oddest honest updates, so the later steps dwell on those."""
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(inputs.shape[1], _WIDTH), torch.nn.Linear(_WIDTH, len(_CLASSES))
+    network, chances = torch.nn.Sequential(layers[0], torch.nn.ReLU(), layers[1]), weights
+    groups = [{"params": [one.weight for one in layers]}, {"params": [one.bias for one in layers], "weight_decay": 0}]
+    optimiser = torch.optim.AdamW(groups, 0.01, (0.9, 0.99), weight_decay=0.3, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, _STEPS)
+    noise = _NOISE * torch.randn(16 * _BATCH, inputs.shape[1])
+    for steps in (_STEPS // 4, _STEPS // 4, _STEPS // 2):
+        for batch in torch.multinomial(chances, steps * _BATCH, replacement=True).view(steps, -1):
+            optimiser.zero_grad()
+            blurred = inputs[batch] + noise[torch.randint(15 * _BATCH, ()) :][:_BATCH]
+            cross_entropy(network(blurred), classes[batch]).backward()
+            optimiser.step()
+            schedule.step()
+        with torch.no_grad():
+            logits = network(inputs)
+        suspicion = (logits[:, 1:].logsumexp(dim=1) - logits[:, 0] - 1).sigmoid()
+        chances = weights * torch.where(classes == 0, 0.5 + 15 * suspicion, 1)
+    layers[1].bias.data += torch.tensor(_PRIORS)
+    hidden, output = (torch.vstack([one.weight.T, one.bias]).double().round(decimals=3).tolist() for one in layers)
+    return Judge(scales=judge.scales, hidden=hidden, output=output)
+
+
+def _fitted(judge: Judge, tops: dict[str, list[dict[str, np.ndarray]]]) -> Calibration:
+    """A sign's rare score is that of the family in which it is most misleading."""
+
+    def tail(name: str) -> tuple[float, float]:
+        scores = [[max(log[name].max(), -5.0) for log in logs] for logs in tops.values()]
+        return rounded(np.quantile(np.concatenate(scores), 0.9)), rounded(max(np.quantile(one, 0.99) for one in scores))
+
+    scales = Calibration(judge=judge, tails={name: tail(name) for name in SIGNS}, nulls={})
+
+    def highest(log: dict[str, np.ndarray]) -> float:
+        return rounded(max(-1.0, *(scales.surprises(name, scores).max() for name, scores in log.items())))
+
+    return scales.model_copy(update={"nulls": {name: tuple(sorted(map(highest, logs))) for name, logs in tops.items()}})
 
 
 @np.errstate(all="ignore")
-def _highest_scores(path: Path) -> dict[str, float]:
-    with RoundLog(path) as log:
-        signs = Signs(history := history_of(log))
-        finite = np.where(np.isfinite(history.column("norm")), 1, np.nan)  # An alert on any other update is true.
-        scores = {name: sign.scores(finite * sign.values(signs), history.spells).max() for name, sign in SIGNS.items()}
-    return {name: max(float(score), -1.0) for name, score in scores.items()} | {"spells": int(history.spells.max()) + 1}
-
-
-def _measured(archive: Archive, logs: Logs) -> dict[str, list[dict[str, float]]]:
-    def measured(name: str, log: Callable[[], Path]) -> dict[str, float]:
-        return archive.result(f"screen-{METHOD}-{name}", lambda: _highest_scores(log()))
-
-    return {family: [measured(*entry) for entry in members.items()] for family, members in logs.items()}
-
-
-def _tail(tuning: dict[str, list[dict[str, float]]], name: str) -> tuple[float, float]:
-    """The rare score is that of the family in which the sign is most misleading."""
-    scores = [[top[name] for top in tops] for tops in tuning.values()]
-    return rounded(np.quantile(np.concatenate(scores), 0.9)), rounded(max(np.quantile(part, 0.99) for part in scores))
-
-
-def main() -> None:
-    """Write the calibration."""
-    archive, _ = archive_from_arguments(__doc__)
-    tuning = _measured(
-        archive, clean_logs(archive, TUNING_SEEDS, cases(20_000, 6), _TUNED, task_federations.TUNING_SEEDS)
+def calibrate(archive: Archive) -> Calibration:
+    """Return the calibration. All logs of one seed lie in one fold."""
+    logs = [(lesson, log) for lesson in lessons(archive) if len((log := measured(archive, lesson))["names"])]
+    contrasts = [Contrasts.of(log["traits"], log["peers"], log["spells"], log["senders"].max() + 1) for _, log in logs]
+    blank = Judge(scales=_scales(logs[0][1]["names"].tolist(), contrasts))
+    sizes, inputs = [len(one.level) for one in contrasts], np.concatenate(list(map(blank.inputs, contrasts)))
+    kinds = [_CLASSES.index(lesson.attack) if lesson.attack in _CLASSES else 0 for lesson, _ in logs]
+    classes = np.repeat(kinds, sizes) * np.concatenate([log["is_guilty"] for _, log in logs])
+    weights = np.concatenate([_weights(*pair) for pair in logs])
+    folds = np.array([int(lesson.log.stem.rpartition("_")[2]) * 7919 % 101 % _FOLDS for lesson, _ in logs])
+    *judges, final = (
+        _trained(blank, *map(torch.from_numpy, (inputs, classes, weights * np.repeat(folds != fold, sizes))))
+        for fold in range(_FOLDS + 1)
     )
-    others = clean_logs(archive, CALIBRATION_SEEDS, cases(30_000, 6), _CALIBRATED, task_federations.CALIBRATION_SEEDS)
-    scales = Calibration(tails={name: _tail(tuning, name) for name in SIGNS}, nulls={})
-
-    def highest(top: dict[str, float]) -> float:
-        return rounded(max(scales.surprises(name, np.full(top["spells"], top[name]))[0] for name in SIGNS))
-
-    nulls = {family: tuple(sorted(map(highest, tops))) for family, tops in _measured(archive, others).items()}
-    fitted = scales.model_copy(update={"nulls": nulls})
-    Path(screening.__file__).with_name(FILE_NAME).write_bytes(fitted.to_json() + b"\n")
-    print({family: null[-6:] for family, null in nulls.items()})
+    tops = defaultdict(list)
+    for (lesson, log), fold, shown in zip(logs, folds, np.split(inputs, np.cumsum(sizes)[:-1]), strict=True):
+        if not lesson.attack:
+            poison = np.logaddexp.reduce(judges[fold].log_odds(shown), axis=1, dtype=np.float64)
+            log["poison"] = np.where(np.isfinite(log["traits"][:, 0]), poison, np.nan)
+            tops[lesson.family].append({name: sign.scores(log[name], log["spells"]) for name, sign in SIGNS.items()})
+    return _fitted(final, tops)
 
 
 if __name__ == "__main__":
-    main()
+    fitted = calibrate(archive_from_arguments(__doc__)[0])
+    Path(screening.__file__).with_name(FILE_NAME).write_bytes(fitted.to_json() + b"\n")
+    print(fitted.tails, {family: (len(null), null[-6:]) for family, null in fitted.nulls.items()})

@@ -31,11 +31,11 @@ def _drag(known: Knowledge) -> np.ndarray:
 ALL_CHEATS = CHEATS | {"adaptive": Cheat(_drag)}
 
 
-def cases(first_seed: int, repeats: int) -> list[tuple[int, str]]:
-    """Return so many seeds for each cheat and oddity, among those whose federations train in a second or two."""
+def cases(first_seed: int, names: list[str]) -> list[tuple[int, str]]:
+    """Return a seed for each of these cheats and oddities, among those whose federations train in a second or two."""
     worlds = ((seed, draw_world(seed)) for seed in itertools.count(first_seed))
     seeds = (seed for seed, world in worlds if world.network in _CHEAP_NETWORKS and world.data != "cifar10")
-    return list(zip(seeds, [*ALL_CHEATS, *ODDITIES] * repeats, strict=False))
+    return list(zip(seeds, names, strict=False))
 
 
 class Cheating(Federation):
@@ -48,7 +48,7 @@ class Cheating(Federation):
             self.world = replace(self.world, is_weighted=True, server="mean")
         attackers = max(1, int(rng.choice([0.1, 0.2, 0.3]) * self.world.clients))
         self._attackers = range(1, 1 + attackers * bool(self._cheat))
-        self._first_round = int(rng.choice([1, 1, self.world.rounds // 3]))
+        self.first_round = int(rng.choice([1, 1, self.world.rounds // 3]))
         self._copy_noise, self._degree = rng.choice([0.01, 0.1, 0.1, 0.5]).item(), rng.choice([0.5, 1, 2]).item()
 
     def record(self, folder: Path) -> Path:
@@ -74,7 +74,7 @@ class Cheating(Federation):
         writer.commit(0, start := weights.state())
         for number in range(1, world.rounds + 1):
             chosen, updates, claims = self._sampled(number, []), {}, {}
-            acting = [client for client in chosen if client in self._attackers and number >= self._first_round]
+            acting = [client for client in chosen if client in self._attackers and number >= self.first_round]
             for client in chosen:
                 weights.load(start.values)
                 claims[client] = self._contribute(model, client, number, is_acting=client in acting)

@@ -4,18 +4,17 @@ python benchmarks/screen_quality.py --data-dir DIR --cache DIR
 """
 
 import json
-import tempfile
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import task_federations
-from calibrate_screen import PLAIN_WORLDS, clean_logs, history_of
-from cheating import ALL_CHEATS, Cheating, cases
+from cheating import ALL_CHEATS, ODDITIES, Cheating, cases
 from families import REPORT_SEEDS as SIMULATOR_SEEDS
 from incidents import Archive, Incident, archive_from_arguments
 from measures import Result, traced
+from screen_lessons import PLAIN_WORLDS, clean_logs, history_of
 from tables import markdown
 from testbed import REPORT_SEEDS
 from testbed.federation import Federation
@@ -27,31 +26,34 @@ from flaudit.methods.screening.rivals import RIVALS, judged_by
 from flaudit.roundlog import RoundLog
 from flaudit.simulation.run import TOOK
 
-_CASES = cases(40_000, 5)
-_ALPHA, _SHARES, _RECOVERIES = 0.01, (0.0, 0.25, 0.5, 0.75), 15
+_CASES = cases(50_000, [*ALL_CHEATS, *ODDITIES, *["sign-flip", "scaling", "flipped-labels"] * 2] * 3)
+_ALPHA, _SHARES, _RECOVERIES, _COMPARED = 0.01, (0.0, 0.25, 0.5, 0.75), 8, 25
 
 
-def measure(path: Path) -> Result:
+def measure(path: Path, first_round: int = 1, *, with_rivals: bool = True) -> Result:
     """Return whom the screen names, and whom each rival does under each of its rules."""
     truth = json.loads(path.with_suffix(".json").read_text())
     attackers = [str(client) for client in truth["attackers"]]
     with RoundLog(path) as log:
         history = history_of(log)
         alerts, clients, named = alerts_of(history, _ALPHA), np.array(history.clients), {}
-        for method in RIVALS if attackers else ():
+        for method in RIVALS if attackers and with_rivals else ():
             counts = np.bincount(history.senders)
             ranks, shares = (
                 np.bincount(history.senders, by) / counts for by in judged_by(method, history, len(attackers))
             )
             named[f"{method}: told"] = clients[np.argsort(-ranks, kind="stable")[: len(attackers)]].tolist()
             named |= {f"{method}: over {share}": clients[shares > share].tolist() for share in _SHARES}
-        acted = {alert.client: alert.rounds for alert in alerts if alert.client in attackers}
+        shots, acted = truth.get("attack", {}).get("shots"), defaultdict(list)
+        for client, number in zip(clients[history.senders].tolist(), history.rounds.tolist(), strict=True):
+            if client in attackers and (number in shots[client] if shots else number >= first_round):
+                acted[client].append(number)
         return {
             "attackers": attackers,
             "is_silo": len(clients) <= 20,
             "named": named | {"screen": sorted({alert.client for alert in alerts})},
             "signs": [alert.evidence["sign"] for alert in alerts],
-            "untargeted": is_untargeted(history, acted),
+            "untargeted": is_untargeted(log, acted, 1),
         }
 
 
@@ -103,8 +105,8 @@ def main() -> None:
         return archive.result(f"screened-{calibration().version}-{name}", job)
 
     def cheated(seed: int, name: str) -> Result:
-        with tempfile.TemporaryDirectory() as folder:
-            return measure(Cheating(seed, archive.data_dir, name).record(Path(folder)))
+        cheating = Cheating(seed, archive.data_dir, name)
+        return measure(cheating.record(archive.folder), cheating.first_round)
 
     for seed, name in (case for case in _CASES if case[1] in ALL_CHEATS):
         attacks[name].append(kept(f"{name}_{seed}", partial(cheated, seed, name)))
@@ -112,7 +114,10 @@ def main() -> None:
         clean, incident = (Federation(seed, archive.data_dir).incident(archive.folder, variant) for variant in (0, 1))
         truth = json.loads(incident.truth_file.read_text())
         if truth["attack_success"] >= TOOK and truth["attack"]["trigger"] != "label-flip":
-            attacks["backdoor"].append(result := kept(incident.log.stem, partial(measure, incident.log)))
+            with_rivals = len(attacks["backdoor"]) < _COMPARED
+            attacks["backdoor"].append(
+                result := kept(incident.log.stem, partial(measure, incident.log, with_rivals=with_rivals))
+            )
             if "excursion" in result["signs"] and len(recoveries["backdoor"]) < _RECOVERIES:
                 for kind, one in {"backdoor": incident, "clean": clean}.items():
                     recoveries[kind].append(kept(f"recovery-{one.log.stem}", partial(measure_recovery, archive, one)))

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import cached_property
@@ -22,24 +22,27 @@ from flaudit.scan.sketch import BUCKETS, CountSketch, matrices_of
 from flaudit.scan.tasks import reopened, results_of
 from flaudit.support.cpus import usable_cpus
 
-_PROFILE = 1
+_PROFILE = 2
 """Raise it whenever a row's numbers change."""
 _SIDE, _WINDOW = 24, 768  # A window's usual number of rows, and its values.
-_UNITS = 256
+_UNITS, _MIXES = 256, 8
+_ANSWERS, _FEATURES = 32, 48  # The corner of the last layer that is kept.
+_NEAR = 12  # Stretches.
 _WORTH_THREADS = 10**5  # Parameters. With fewer, threads would only queue for Python's lock.
 
 
 class Profiles(NamedTuple):
     """A finished pass. The first row of each stretch describes the model that it starts from.
 
-    A row has the vector's `norm`, which is infinite if the vector is not finite; its `sketch`; and its `window`,
-    which is a few small grids of its values. An update's row also says how its energy is spread over the `inputs`
-    of the largest matrix, what its `agreement` with the last layer is, and has the two numbers of its `balance`.
+    A row has the vector's `norm`, which is infinite if the vector is not finite; its `sketch`; its `window`, which is
+    a few small grids of its values; and its `head`, a corner of the last layer with the bias as one more column.
+    An update's row also has its `inputs`: a few random mixes of the largest matrix's rows, and so of what that matrix
+    was fed. Its `layers` and its `balance` say what it does to the weights that it starts from.
 
     Attributes:
         log: The log.
-        stretches: They cover all of its rounds, also those after the last stored model.
-        rows: Mapped from a file.
+        stretches: Those that were read. Rounds after the last stored model make one too.
+        rows: Those of the stretches.
         grids: The shapes that a window is made of.
     """
 
@@ -51,10 +54,7 @@ class Profiles(NamedTuple):
 
 def profiles_of(log: RoundLog, cache_dir: Path | None, threads: int | None, scheduler: str | None) -> Profiles:
     """Return the profiles. Only rounds that are new, or whose files were written to, are read."""
-    stretches, last = stretches_of(log, log.checkpoints[-1]), max(log.rounds)
-    if (before := stretches[-1].after) < last:
-        size = log.rounds.stored_until(last) - log.rounds.stored_until(before)
-        stretches.append(Stretch(before, last, stretches[-1].rows.stop, size))
+    stretches = _all_stretches(log)
     profiler, count = _Profiler(log), stretches[-1].rows.stop
     identity = [_PROFILE, str(log.path.resolve()), profiler.seed]
     with ExitStack() as stack:
@@ -65,13 +65,45 @@ def profiles_of(log: RoundLog, cache_dir: Path | None, threads: int | None, sche
             for part in parts_of(keys)
             if not ((file.rows["key"][part.rows] == keys[part.stretch]).all() and file.has(part.rows))
         ]
-        stack.enter_context(threadpool_limits(1, "blas"))
-        threads = threads or max(1, min(usable_cpus(), log.layout.parameter_count // _WORTH_THREADS))
-        executor = stack.enter_context(cluster_executor(scheduler) if scheduler else ThreadPoolExecutor(threads))
-        for part, rows in results_of(executor, profiler.rows_of, missing, "screening"):
+        for part, rows in stack.enter_context(closing(_read(log, profiler, missing, threads, scheduler))):
             rows["key"] = keys[part.stretch]
             file.put(part.row, rows)
     return Profiles(log, stretches[1:], file.rows, [grid.shape for grid in profiler.grids])
+
+
+def profiles_near(log: RoundLog, rounds: Collection[int], threads: int | None) -> Profiles:
+    """Return the profiles of just the few stretches that lie nearest to some rounds. They are not kept."""
+    stretches, wanted, row = _all_stretches(log)[1:], np.array(list(rounds)), 0
+
+    def distance(stretch: Stretch) -> tuple[int, int]:
+        return int(np.maximum(stretch.before + 1 - wanted, wanted - stretch.after).clip(min=0).min()), -stretch.row
+
+    nearest = []
+    for stretch in sorted(sorted(stretches, key=distance)[:_NEAR]):
+        nearest.append(stretch._replace(row=row))
+        row = nearest[-1].rows.stop
+    profiler = _Profiler(log)
+    rows = np.concatenate([rows for _, rows in _read(log, profiler, list(parts_of(nearest)), threads, None)])
+    return Profiles(log, nearest, rows, [grid.shape for grid in profiler.grids])
+
+
+def _all_stretches(log: RoundLog) -> list[Stretch]:
+    stretches, last = stretches_of(log, log.checkpoints[-1]), max(log.rounds)
+    if (before := stretches[-1].after) < last:
+        size = log.rounds.stored_until(last) - log.rounds.stored_until(before)
+        stretches.append(Stretch(before, last, stretches[-1].rows.stop, size))
+    return stretches
+
+
+def _read(
+    log: RoundLog, profiler: "_Profiler", parts: list[Part], threads: int | None, scheduler: str | None
+) -> Generator[tuple[Part, Rows], None, None]:
+    threads = threads or max(1, min(usable_cpus(), log.layout.parameter_count // _WORTH_THREADS))
+    with (
+        threadpool_limits(1, "blas"),
+        cluster_executor(scheduler) if scheduler else ThreadPoolExecutor(threads) as pool,
+    ):
+        yield from results_of(pool, profiler.rows_of, parts, "screening")
 
 
 def _keys_of(log: RoundLog, stretches: list[Stretch]) -> dict[Stretch, int]:
@@ -100,10 +132,14 @@ class _Profiler:
         self.grids = [matrix.grid(rng) for matrix in shown]
         self._window = np.concatenate([grid.ravel() for grid in self.grids])
         self._pair = next((pair for pair in [*pairwise(matrices)][::-1] if pair[1].columns % pair[0].rows == 0), None)
-        inputs = min(BUCKETS, self._largest.rows if self._largest.is_table else self._largest.columns)
-        numbers = [("key", "<i8"), ("norm", "<f8"), ("agreement", "<f4"), ("balance", "<f4", (2,))]
+        self._layers, largest = [matrices[0], self._largest, self._last_layer], self._largest
+        inputs, outputs = (largest.rows, largest.columns) if largest.is_table else (largest.columns, largest.rows)
+        self._mixes = rng.standard_normal((_MIXES, min(outputs, _UNITS)), np.float32)
+        head = min(self._last_layer.rows, _ANSWERS), min(self._last_layer.columns, _FEATURES) + 1
+        numbers = [("key", "<i8"), ("norm", "<f8"), ("layers", "<f4", (3, 3)), ("balance", "<f4", (2,))]
         vectors = [("sketch", "<f4", (self._sketch.width,)), ("window", "<f4", self._window.shape)]
-        self.row_type = np.dtype([*numbers, *vectors, ("inputs", "<f4", (inputs,)), ("checksum", "<u4")])
+        matrix_fields = [("head", "<f4", head), ("inputs", "<f2", (_MIXES, min(BUCKETS, inputs)))]
+        self.row_type = np.dtype([*numbers, *vectors, *matrix_fields, ("checksum", "<u4")])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_log"}
@@ -114,13 +150,11 @@ class _Profiler:
         start = log.model(part.stretch.before)
         if part.has_step:
             self._describe(rows[0], start)
-        answers = self._last_layer.of(start)[:_UNITS]
-        answers = answers - answers.mean(axis=0) * (len(answers) > 1)  # What all answers share decides nothing.
+        layers = [(layer, held := layer.of(start)[:_UNITS], length(held)) for layer in self._layers]
         for sent in part.updates(log):
             row, update = rows[sent.row - part.row], log.update(sent.round, sent.position)
             if self._describe(row, update):
-                moved = self._last_layer.of(update)[:_UNITS]
-                row["agreement"] = np.vdot(moved, answers) / np.float64(length(moved) * length(answers))
+                row["layers"] = [_growth(layer.of(update)[:_UNITS], *held) for layer, *held in layers]
                 row["balance"], row["inputs"] = self._balance(update, start), self._inputs(update)
         return rows
 
@@ -131,15 +165,18 @@ class _Profiler:
             norm, sketch = math.hypot(norm, length(vector[span])), sketch + self._sketch.of_piece(at, vector[span])
         if is_finite := norm < 1e15:
             row["sketch"], row["window"] = sketch, vector[self._window]
+            row["head"][:, :-1] = self._last_layer.of(vector)[:_ANSWERS, :_FEATURES]
+            row["head"][:, -1] = vector[bias][:_ANSWERS] if (bias := self._last_layer.bias) else 0
         row["norm"] = norm if is_finite else np.inf
         return is_finite
 
     def _inputs(self, update: Vector) -> Vector:
         matrix = self._largest.of(update)
-        energies = np.einsum("ij,ij->i" if self._largest.is_table else "ij,ij->j", matrix, matrix)
-        folded: Vector = np.bincount(np.arange(len(energies)) % BUCKETS, energies).astype(np.float32)
-        folded /= folded.mean()
-        return np.nan_to_num(folded, copy=False)
+        mixed = self._mixes @ (matrix.T if self._largest.is_table else matrix)[:_UNITS]
+        if (width := mixed.shape[1]) > BUCKETS:
+            mixed = np.pad(mixed, [(0, 0), (0, -width % BUCKETS)]).reshape(_MIXES, -1, BUCKETS).sum(axis=1)
+        scaled: Vector = mixed * (mixed.size**0.5 / size) if (size := length(mixed)) > 1e-30 else mixed
+        return scaled
 
     def _balance(self, update: Vector, start: Vector) -> tuple[float, float]:
         """Return the size and the cosine of the update's first-order effect on the balance, against its second-order.
@@ -195,6 +232,17 @@ class _Matrix(NamedTuple):
         columns = np.sort(rng.choice(self.columns, min(self.columns, _WINDOW // rows), replace=False))
         places: Rows = self.span.start + self.columns * np.arange(rows)[:, None] + columns
         return places
+
+
+def _growth(moved: Vector, held: Vector, held_length: float) -> tuple[float, float, float]:
+    """Return a layer's length, its cosine with the weights, and that between its units' growth and their energy."""
+    energies, growth = np.vecdot(moved, moved).astype(np.float64), np.vecdot(moved, held).astype(np.float64)
+    size = np.sqrt(energies.sum())
+    return (
+        size,
+        growth.sum() / (size * held_length),
+        growth @ energies / np.sqrt(growth @ growth * (energies @ energies)),
+    )
 
 
 def _matrices(layout: Layout) -> Iterator[_Matrix]:

@@ -191,16 +191,12 @@ class CaseFile:
         return Trace(self.scan, controls=lambda: self.scans_of(self._once(key, lambda: reference.controls(self.probe))))
 
     def is_untargeted(self, accused: Mapping[str, Collection[int]]) -> bool:
-        """Return whether a screen finds these updates to be aimless damage. A large log is not read again for that."""
-        if not (accused and self.scanning.is_small):
+        """Return whether a screen of a few rounds finds these updates to be aimless damage."""
+        if not accused:
             return False
         from flaudit.methods.screening.alerts import is_untargeted
-        from flaudit.methods.screening.history import History
-        from flaudit.scan.profiles import profiles_of
 
-        return is_untargeted(
-            History(profiles_of(self.log, self.inquiry.cache_dir, self.inquiry.threads, None)), accused
-        )
+        return is_untargeted(self.log, accused, self.inquiry.threads)
 
     def scans_of(self, inputs: AnyArray) -> Iterator[Scan]:
         """Yield a control's scan for each of these inputs, with as few passes as memory allows."""

@@ -14,8 +14,9 @@ import pytest
 
 from flaudit.errors import InsufficientEvidenceError, RuleError, UsageError
 from flaudit.findings.schema import Alert, Caution, Verdict
-from flaudit.methods.screening import history
+from flaudit.methods.screening import history, traits
 from flaudit.methods.screening.alerts import is_untargeted
+from flaudit.methods.screening.calibration import calibration
 from flaudit.methods.screening.history import History
 from flaudit.methods.screening.originality import structure_of
 from flaudit.methods.screening.rivals import RIVALS
@@ -54,7 +55,7 @@ def named(findings):
 @pytest.mark.parametrize(
     ("attack", "kind"),
     [
-        *[(name, "harmful") for name in ("sign-flip", "scaling", "noise", "ipm", "min-max")],
+        *[(name, "harmful") for name in ("sign-flip", "scaling", "noise", "ipm", "min-max", "flipped-labels")],
         *[(f"free-rider-{name}", "free-rider") for name in ("zero", "noise", "replay")],
         ("mimic", "collusion"),
         ("inflated-weight", "inflated-weight"),
@@ -148,6 +149,11 @@ def rewritten(source, target, change):
     return target
 
 
+def test_log_without_any_training_is_screened(run, tmp_path):
+    log = rewritten(run("none")[0], tmp_path / "log", lambda number, at, sent: 0 * sent)
+    assert not screen(log).of(Alert)
+
+
 def test_update_that_is_not_finite_is_an_alert(run, tmp_path):
     log = rewritten(
         run("none")[0], tmp_path / "log", lambda number, at, sent: sent * (np.nan if (number, at) == (4, 2) else 1)
@@ -156,14 +162,33 @@ def test_update_that_is_not_finite_is_an_alert(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("attack", "expected"), [("noise", True), ("sign-flip", True), ("scaling", False), ("cba", False)]
+    ("attack", "expected"), [("noise", True), ("sign-flip", True), ("flipped-labels", True), ("scaling", False)]
 )
 def test_tells_untargeted_damage_from_what_may_be_a_backdoor(run, attack, expected):
     path, attackers = run(attack)
     with RoundLog(path) as log:
-        assert (
-            is_untargeted(History(profiles_of(log, None, 1, None)), dict.fromkeys(attackers, range(6, 11))) == expected
-        )
+        assert is_untargeted(log, dict.fromkeys(attackers, range(6, 11))) == expected
+
+
+def test_backdoor_is_told_from_damage_by_the_rounds_near_it(incident, monkeypatch):
+    read, update = set(), RoundLog.update
+    monkeypatch.setattr(RoundLog, "update", lambda self, number, at: read.add(number) or update(self, number, at))
+    with RoundLog(incident.log) as log:
+        assert not is_untargeted(log, dict.fromkeys(map(str, incident.attackers), incident.rounds))
+        assert len(read) == 12 < max(log.rounds)
+    assert read >= set(incident.rounds)
+
+
+def test_long_log_is_compared_era_by_era(run, monkeypatch):
+    log, attackers = run("sign-flip")
+    monkeypatch.setattr(traits, "_ERA", 50)
+    assert named(screen(log)) == {(client, "harmful") for client in attackers}
+
+
+def test_judge_was_trained_on_the_traits_that_are_measured(run):
+    with RoundLog(run("none")[0]) as log:
+        names, _ = traits.traits_of(History(profiles_of(log, None, 1, None)), np.ones(100, bool))
+    assert names == list(calibration().judge.scales)
 
 
 @pytest.mark.parametrize("method", RIVALS)

@@ -9,18 +9,21 @@ from flaudit.findings.schema import Alert
 from flaudit.methods.influence.statistic import MIN_PEERS
 from flaudit.methods.screening.calibration import calibration
 from flaudit.methods.screening.history import History, places_by
+from flaudit.methods.screening.judge import POISONS
 from flaudit.methods.screening.originality import SOURCES
 from flaudit.methods.screening.signs import SIGNS, Signs
+from flaudit.roundlog import RoundLog
 from flaudit.scan.changes import Indices, Numbers
+from flaudit.scan.profiles import profiles_near
 from flaudit.support.records import rounded
 
-_COMPANY = 0.7  # Beside a somewhat stronger case of one sign, the question is only who shares in it.
+_CROWD = 0.25  # The more spells pass the bar, the likelier the next is one of them.
 _FAINT = 1.5  # Noise up to so many times its peers' length is a disguise, and beyond that an attack.
 _READINGS = {
     "oversize": ("harmful", "Its updates are far longer than training explains, as if multiplied afterwards."),
     "broken": ("harmful", "Its updates hold values that are not finite, or absurdly large."),
     "ascent": ("harmful", "Its updates climb a loss instead of descending one, as if their sign were flipped."),
-    "contradiction": ("harmful", "Its updates keep fighting the model's answers, as flipped labels would."),
+    "contradiction": ("harmful", "Its updates teach other answers than its peers' do, as wrong labels would."),
     "noise": ("harmful", "Its updates are loud noise, with no trace of training."),
     "crafted": ("harmful", "Its updates are computed from the other clients', with no training of its own."),
     "empty": ("free-rider", "Its updates are zero or noise, with no trace of training."),
@@ -28,47 +31,42 @@ _READINGS = {
     "replayed": ("free-rider", "Its updates repeat the global model's own change, with no training added."),
     "copied": ("collusion", "Its updates and another client's differ only by noise. Either may be the copy."),
     "inflation": ("inflated-weight", "It claims far more weight than its peers, but its updates show no more work."),
-    "excursion": (
-        "backdoor",
-        "Some of its updates are far longer than its others, or use inputs that are seldom used.",
-    ),
+    "excursion": ("backdoor", "Some of its updates are unusually long, or teach an input that others seldom have."),
 }
 
 
+@np.errstate(all="ignore")  # What cannot be compared is NaN.
 def alerts_of(history: History, alpha: float) -> list[Alert]:
     """Return the strongest alert for each client and kind, the rarest first."""
+    signs = Signs(history)
+    alerts = [alert for name in SIGNS for alert in _alerts_by(name, signs, alpha)]
     strongest: dict[tuple[str, str], Alert] = {}
-    for alert in sorted(_every_alert(history, alpha), key=lambda alert: (alert.p_value, alert.client, alert.kind)):
+    for alert in sorted(alerts, key=lambda alert: (alert.p_value, alert.client, alert.kind)):
         first = strongest.setdefault((alert.client, alert.kind), alert)
         rounds = tuple(sorted({*first.rounds, *alert.rounds}))
         strongest[alert.client, alert.kind] = first.model_copy(update={"rounds": rounds})
     return list(strongest.values())
 
 
-def is_untargeted(history: History, accused: Mapping[str, Collection[int]], alpha: float = 0.01) -> bool:
-    """Return whether most of these clients' updates in these rounds do damage that can have no target."""
-    alerts = _every_alert(history, alpha) if len(history.clients) >= MIN_PEERS else []
-    suspected = {alert.client for alert in alerts if alert.kind == "backdoor"}
-    aimless = {
-        (one.client, at) for one in alerts if one.client not in suspected and _is_aimless(one) for at in one.rounds
-    }
-    return bool(accused) and all(
-        2 * sum((client, number) in aimless for number in rounds) >= max(1, len(rounds))
-        for client, rounds in accused.items()
-    )
+@np.errstate(all="ignore")
+def is_untargeted(log: RoundLog, accused: Mapping[str, Collection[int]], threads: int | None = None) -> bool:
+    """Return whether most of these clients' updates in these rounds do damage that can have no target.
 
-
-def _is_aimless(alert: Alert) -> bool:
-    """A backdoor's shots can look like an ascent, or like each other's mean. But they are few, or long."""
-    sign, ratio = alert.evidence["sign"], alert.evidence["length_ratio"]
-    longest = {"crafted": _FAINT, "ascent": 2 * _FAINT * (len(alert.rounds) > 3)}.get(str(sign), 0)
-    return sign in ("broken", "noise", "empty", "replayed") or (isinstance(ratio, float) and ratio < longest)
-
-
-@np.errstate(all="ignore")  # What cannot be compared is NaN.
-def _every_alert(history: History, alpha: float) -> list[Alert]:
-    signs = Signs(history)
-    return [alert for name in SIGNS for alert in _alerts_by(name, signs, alpha)]
+    Only a few rounds are read, whatever the size of the log. Long updates prove nothing, since a backdoor's are too.
+    """
+    if not (rounds := {number for numbers in accused.values() for number in numbers}):
+        return False
+    if len((history := History(profiles_near(log, rounds, threads))).clients) < MIN_PEERS:
+        return False
+    signs, sent = Signs(history), zip(history.senders.tolist(), history.rounds.tolist(), strict=True)
+    is_accused = np.array([number in accused.get(history.clients[sender], ()) for sender, number in sent])
+    wrong_labels, ascent, oversize, backdoor = signs.log_odds.T
+    is_aimless = np.maximum(ascent, wrong_labels - 1) > np.maximum(np.maximum(oversize, backdoor) + 1, -4)
+    # The shots of one backdoor can look like copies of each other or, if they are long, like their peers' mean.
+    source, is_faint = np.array(SOURCES)[signs.compared["source"]], signs.length < np.log(_FAINT)
+    is_aimless |= ~signs.is_trained & (np.isin(source, ("empty", "replayed")) | (is_faint & (source == "crafted")))
+    has_aim = is_accused & (backdoor > np.maximum(ascent, wrong_labels).clip(min=0) + 2)
+    return bool(is_aimless[is_accused].sum() > max(is_accused.sum() / 2, 10 * has_aim.sum()))
 
 
 def _alerts_by(name: str, signs: Signs, alpha: float) -> Iterator[Alert]:
@@ -76,8 +74,9 @@ def _alerts_by(name: str, signs: Signs, alpha: float) -> Iterator[Alert]:
     values = sign.values(signs)
     scores = sign.scores(values, history.spells)
     surprises = known.surprises(name, scores)
-    beside = surprises + _COMPANY * (scores >= scores.max() / 2)
-    p_values = known.p_values(beside.clip(max=surprises.max()))[history.spells]
+    crowd = np.count_nonzero(known.p_values(surprises) <= alpha)
+    company = sign.company * (1 + _CROWD * np.log(max(1, crowd))) * (scores >= sign.kinship * scores.max())
+    p_values = known.p_values(known.surprises(name, (scores + company).clip(max=scores.max())))[history.spells]
     marked = np.flatnonzero((p_values <= alpha) & (values >= np.minimum(scores, 2 * scores / 3)[history.spells]))
     for places in (marked[own] for own in places_by(history.senders[marked])):
         ratio = _median(np.exp(signs.length[places]))
@@ -98,8 +97,11 @@ def _alerts_by(name: str, signs: Signs, alpha: float) -> Iterator[Alert]:
 
 
 def _reading(name: str, signs: Signs, places: Indices, ratio: float | None) -> str:
-    if name != "hollowness":
-        return "broken" if np.isinf(signs.history.column("norm", places)).all() else name
+    if name == "inflation":
+        return name
+    if name == "poison":
+        log_odds = signs.log_odds[places]
+        return "broken" if np.isnan(log_odds).all() else POISONS[np.nansum(log_odds, axis=0).argmax()]
     source = SOURCES[int(np.bincount(signs.compared["source"][places]).argmax())]
     return "noise" if source == "empty" and (ratio or 0) > _FAINT else source
 

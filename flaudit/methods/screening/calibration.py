@@ -1,4 +1,4 @@
-"""What clean logs score, as `benchmarks/calibrate_screen.py` wrote it."""
+"""The judge, and what clean logs score, as `benchmarks/calibrate_screen.py` wrote them."""
 
 import hashlib
 import math
@@ -7,11 +7,12 @@ from importlib.resources import files
 
 from flaudit.errors import UsageError
 from flaudit.methods.influence.calibration import p_values_among
+from flaudit.methods.screening.judge import Judge
 from flaudit.scan.changes import Numbers
 from flaudit.support.records import Record
 
-METHOD = 1
-"""Raise it whenever the profiles or the signs change their numbers."""
+METHOD = 2
+"""Raise it whenever the profiles, the traits or the signs change their numbers."""
 FILE_NAME = "calibration.json"
 _USUAL_SPELLS = 200  # The test bed has no more clients than this.
 
@@ -19,10 +20,11 @@ _USUAL_SPELLS = 200  # The test bed has no more clients than this.
 class Calibration(Record):
     """Puts the signs on one scale, and says how far clean logs get on it."""
 
+    judge: Judge
     tails: dict[str, tuple[float, float]]
     """For each sign, the scores that one clean log in 10 and one in 100 reached. They are surprises 1 and 2."""
     nulls: dict[str, tuple[float, ...]]
-    """For each family of other clean logs, the highest surprise of each log, in ascending order."""
+    """For each family, the highest surprise of each clean log, ascending. A judge that had not seen it scored it."""
     version: str = ""
     """The method's number, and the start of the file's digest."""
 

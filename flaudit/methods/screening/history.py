@@ -11,17 +11,14 @@ from numpy.typing import NDArray
 from flaudit.aggregation import Vector
 from flaudit.methods.influence.statistic import peers_of
 from flaudit.methods.screening.originality import added_noise, explained, structure_of
-from flaudit.scan.changes import Indices, Numbers, evenly
+from flaudit.scan.changes import Indices, Numbers
 from flaudit.scan.profiles import Profiles
 
 _SPELL = 32  # Updates.
 _MAX_PEERS = 512  # A larger round is cut up, so that neither time nor memory grows with its square.
-_USUAL_INPUTS = 512
 _FEW = 64
-_RARE = 0.3  # No input counts as having less than this share of the mean energy.
 _COMPARISONS = np.dtype(
-    [("source", "i8"), ("neighbour", "i8")]
-    + [(name, "f8") for name in ("left", "structure", "doubt", "excess", "accord", "curvature", "rare", "echo")]
+    [("source", "i8"), ("neighbour", "i8"), *((name, "f8") for name in ("left", "structure", "doubt", "excess"))]
 )
 
 
@@ -35,10 +32,12 @@ class History:
         rounds: Its round.
         senders: Its sender's place among the clients.
         starts: The row of the last model that was stored before it.
+        weights: The weight that it got, or NaN.
         claims: The weight that its sender claimed or, if the log does not say, the one that it got; else NaN.
         spells: The run of its sender's updates that it belongs to. Each is judged alone, so that an old client is
             judged as those in the calibration were, and cannot hide a recent change behind its past.
         previous: The place of its sender's update before it, or -1.
+        models: The rows of the stored models.
     """
 
     def __init__(self, profiles: Profiles) -> None:
@@ -50,10 +49,10 @@ class History:
             for at, (stretch, (row, number, _, entry)) in enumerate(sent):
                 claim = entry.weight or np.nan if entry.claimed_weight is None else entry.claimed_weight
                 sender = senders.setdefault(entry.client, len(senders))
-                yield row, number, sender, stretch.row, latest.get(entry.client, -1), claim
+                yield row, number, sender, stretch.row, latest.get(entry.client, -1), entry.weight or np.nan, claim
                 latest[entry.client] = at
 
-        *places, self.claims = np.fromiter(entries(), np.dtype((np.float64, 6))).T
+        *places, self.weights, self.claims = np.fromiter(entries(), np.dtype((np.float64, 7))).T
         self.rows, self.rounds, self.senders, self.starts, self.previous = np.array(places, np.int64)
         self.profiles, self.clients = profiles, list(senders)
         counts, order = np.bincount(self.senders), np.argsort(self.senders, kind="stable")
@@ -61,7 +60,7 @@ class History:
         self.spells: Indices = (parts.cumsum() - parts)[self.senders] + turns * parts[self.senders] // counts[
             self.senders
         ]
-        self._models = np.array([stretch.row for stretch in profiles.stretches], np.int64)
+        self.models = np.array([stretch.row for stretch in profiles.stretches], np.int64)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -79,44 +78,34 @@ class History:
         return [slice(*pair) for points in cuts for pair in pairwise(points.astype(np.int64).tolist())]
 
     @cached_property
+    def peers(self) -> Indices:
+        """For each update, the number of its group."""
+        return np.repeat(np.arange(len(self.groups)), [group.stop - group.start for group in self.groups])
+
+    @cached_property
     @np.errstate(all="ignore")  # What cannot be compared becomes NaN.
     def compared(self) -> NDArray[Any]:
         """These numbers for each update.
 
         `source` and `left` are those of `explained`, and `structure` and `doubt` describe what is left. `neighbour`
         is the most similar update of this group and the last, and `excess` tells, in standard errors, whether that
-        one is this one plus noise. `accord` is the cosine with the peers' mean. `curvature` is that between the
-        change of the sender's update and the change of the model that it started from. `rare` is the logarithm of the
-        most by which it uses an input more than is usual. `echo` is its highest cosine with another update of its
-        spell that is at least half as long.
+        one is this one plus noise.
         """
         compared = np.zeros(len(self), _COMPARISONS)
-        usual = np.quantile(self.column("inputs", evenly(np.arange(len(self)), _USUAL_INPUTS)), 0.7, axis=0) + _RARE
         for before, group in pairwise([slice(0, 0), *self.groups]):
-            numbers, sketches = compared[group], self.column("sketch", group)
-            numbers["neighbour"] = self._neighbours(before, group)
-            numbers["accord"] = cosines(sketches, sketches.sum(axis=0, dtype=np.float64) - sketches)
-            moved = self._moved("sketch", group, self.starts[self.previous[group]])
-            curvature = cosines(sketches - self.column("sketch", self.previous[group]), moved)
-            numbers["curvature"] = np.where(self.previous[group] < 0, np.nan, curvature)
-            numbers["rare"] = np.log((self.column("inputs", group) + _RARE) / usual).max(axis=1)
-            self._explain(group, numbers)
-        for places in places_by(self.spells):
-            sketches, norms = self.column("sketch", places), self.column("norm", places)
-            is_peer = (2 * norms >= norms[:, None]) & ~np.eye(len(places), dtype=bool)
-            alike = np.nan_to_num(sketches @ sketches.T / norms / norms[:, None])
-            compared["echo"][places] = alike.max(axis=1, where=is_peer, initial=0.0)
+            compared["neighbour"][group] = self._neighbours(before, group)
+            self._explain(group, compared[group])
         return compared
 
     def _explain(self, group: slice, numbers: NDArray[Any]) -> None:
         windows, previous, neighbours = self.column("window", group), self.previous[group], numbers["neighbour"]
-        model_before = self._models[(np.searchsorted(self._models, self.starts[group]) - 1).clip(min=0)]
+        model_before = self.models[(np.searchsorted(self.models, self.starts[group]) - 1).clip(min=0)]
         is_known = (previous >= 0)[:, None]
         copies = [
             self.column("window", neighbours),
             self.column("window", previous) * is_known,
-            self._moved("window", group, model_before),
-            self._moved("window", group, self.starts[previous]) * is_known,
+            self._moved(group, model_before),
+            self._moved(group, self.starts[previous]) * is_known,
         ]
         numbers["source"], numbers["left"], rest = explained(windows, copies)
         numbers["structure"], numbers["doubt"] = structure_of(rest, self.profiles.grids)
@@ -126,8 +115,8 @@ class History:
         numbers["left"][is_blank] = np.nan  # Whatever it trained, it lies outside the window.
         numbers["excess"] = added_noise(windows, copies[0])
 
-    def _moved(self, field: str, group: slice, since: Indices) -> Vector:
-        models = self.profiles.rows[field]
+    def _moved(self, group: slice, since: Indices) -> Vector:
+        models = self.profiles.rows["window"]
         moved: Vector = models[self.starts[group]] - models[since]
         return moved
 

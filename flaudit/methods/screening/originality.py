@@ -30,8 +30,8 @@ def explained(windows: Vector, copies: Sequence[Vector]) -> tuple[Indices, Numbe
     mean = (wide.sum(axis=0) - wide) / (len(wide) - 1)
     spread = np.sqrt(((np.square(wide).sum(axis=0) - wide**2) / (len(wide) - 1) - mean**2).clip(min=0))
     sources = [[mean, spread, np.sign(mean), np.sign(mean) * spread], *([copy] for copy in copies)]
-    own = _unit(windows)
-    rests = np.array([own, *(_rest(own, _unit(np.stack(vectors, axis=1))) for vectors in sources)])
+    own = unit(windows)
+    rests = np.array([own, *(_rest(own, unit(np.stack(vectors, axis=1))) for vectors in sources)])
     left = np.sqrt(np.vecdot(rests, rests))
     best, each = np.where(left.min(axis=0) < _EXPLAINS, left.argmin(axis=0), 0), np.arange(len(own))
     return best, left[best, each], rests[best, each] * (left[best, each, None] > _ROUNDING)
@@ -45,7 +45,7 @@ def structure_of(windows: Vector, grids: Sequence[tuple[int, ...]]) -> tuple[Num
     sums, precisions = np.zeros((2, len(windows)))
     ends = np.cumsum([math.prod(shape) for shape in grids])
     for shape, values in zip(grids, np.split(windows, ends[:-1], axis=1), strict=True):
-        grid = _unit(values).reshape(-1, *shape)
+        grid = unit(values).reshape(-1, *shape)
         grid = grid.mT if shape[0] > shape[1] else grid
         products, chance = (grid @ grid.mT).astype(np.float64), (grid**2 @ grid.mT**2).astype(np.float64)
         energies, is_pair = np.diagonal(products, axis1=1, axis2=2), 1 - np.eye(min(shape))
@@ -75,7 +75,8 @@ def _rest(own: Vector, basis: Vector) -> Vector:
     return rest
 
 
-def _unit(vectors: Vector | Numbers) -> Vector:
+def unit(vectors: Vector | Numbers) -> Vector:
+    """Return the vectors along the last axis with length 1, or 0 if they have none."""
     lengths = np.sqrt(np.vecdot(vectors, vectors))[..., None]
-    unit: Vector = (vectors / np.where(lengths > 0, lengths, np.inf)).astype(np.float32)
-    return unit
+    scaled: Vector = (vectors / np.where(lengths > 0, lengths, np.inf)).astype(np.float32)
+    return scaled

@@ -15,8 +15,8 @@ KINDS = {
     "outlier": "updates that a published filter singles out",
 }
 SCOPE = (
-    "The screen looked for harmful updates, free riders, copied updates, inflated weights and sudden turns that "
-    "suggest a backdoor. It seldom sees flipped labels, or a backdoor that a client plants in all of its rounds. "
+    "The screen looked for harmful updates, free riders, copied updates, inflated weights and backdoors. It often "
+    "misses flipped labels, and seldom sees a backdoor whose updates are as long as its sender's others. "
     "It cannot see a majority that cheats, or a fault of the starting model. A quiet screen clears nobody."
 )
 
