@@ -16,7 +16,6 @@ from incidents import Archive, Incident, archive_from_arguments
 from measures import Result, traced
 from screen_lessons import PLAIN_WORLDS, clean_logs, history_of
 from tables import markdown
-from testbed import REPORT_SEEDS
 from testbed.federation import Federation
 
 from flaudit.methods.screening.alerts import alerts_of, is_untargeted
@@ -26,7 +25,11 @@ from flaudit.methods.screening.rivals import RIVALS, judged_by
 from flaudit.roundlog import RoundLog
 from flaudit.simulation.run import TOOK
 
-_CASES = cases(50_000, [*ALL_CHEATS, *ODDITIES, *["sign-flip", "scaling", "flipped-labels"] * 2] * 3)
+_CASES = cases(50_000, [*ALL_CHEATS, *ODDITIES, *["sign-flip", "scaling", "flipped-labels"] * 2] * 2)
+_TESTBED = range(9000, 9200)
+_TASKS = [
+    seed for seed in range(2400, 2512) if task_federations.KINDS[seed % len(task_federations.KINDS)] != "generation"
+]
 _ALPHA, _SHARES, _RECOVERIES, _COMPARED = 0.01, (0.0, 0.25, 0.5, 0.75), 8, 25
 
 
@@ -99,7 +102,7 @@ def row(kind: str, results: list[Result]) -> dict[str, object]:
 def main() -> None:
     """Measure, and print the tables."""
     archive, arguments = archive_from_arguments(__doc__)
-    seeds, attacks, recoveries = arguments.seeds or REPORT_SEEDS, defaultdict(list), defaultdict(list)
+    seeds, attacks, suspected = arguments.seeds or _TESTBED, defaultdict(list), []
 
     def kept(name: str, job: partial) -> Result:
         return archive.result(f"screened-{calibration().version}-{name}", job)
@@ -118,16 +121,16 @@ def main() -> None:
             attacks["backdoor"].append(
                 result := kept(incident.log.stem, partial(measure, incident.log, with_rivals=with_rivals))
             )
-            if "excursion" in result["signs"] and len(recoveries["backdoor"]) < _RECOVERIES:
-                for kind, one in {"backdoor": incident, "clean": clean}.items():
-                    recoveries[kind].append(kept(f"recovery-{one.log.stem}", partial(measure_recovery, archive, one)))
+            suspected += [{"backdoor": incident, "clean": clean}] * ("excursion" in result["signs"])
     print(markdown([row(kind, [one for one in results if one["attackers"]]) for kind, results in attacks.items()]))
-    for kind, results in recoveries.items():
-        print(kind, len(results), {name: sum(result[name] for result in results) for name in results[0]})
     simulated = [(world, seed) for world in PLAIN_WORLDS for seed in SIMULATOR_SEEDS]
-    for family, logs in clean_logs(archive, seeds, _CASES, simulated, task_federations.REPORT_SEEDS).items():
+    for family, logs in clean_logs(archive, seeds, _CASES, simulated, _TASKS).items():
         results = {name: kept(f"clean-{name}", partial(lambda log: measure(log()), log)) for name, log in logs.items()}
         print(family, len(results), {name: result["signs"] for name, result in results.items() if result["signs"]})
+    for kind in ("backdoor", "clean"):
+        chosen = [pair[kind] for pair in suspected[:_RECOVERIES]]
+        found = [kept(f"recovery-{one.log.stem}", partial(measure_recovery, archive, one)) for one in chosen]
+        print(kind, len(found), {name: sum(result[name] for result in found) for name in found[0]})
 
 
 if __name__ == "__main__":
