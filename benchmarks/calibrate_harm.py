@@ -11,11 +11,10 @@ from incidents import archive_from_arguments
 from repair_quality import OURS, results_of
 from scipy.stats import spearmanr
 from sklearn.linear_model import QuantileRegressor
-from testbed import TUNING_SEEDS
 
-from flaudit.methods.removal.harm import COEFFICIENTS, Signs
+from flaudit.methods.removal.harm import COEFFICIENTS, plain_loss, terms
 
-SEEDS, ENDS = TUNING_SEEDS[:110], (0.04, 0.96)
+SEEDS, ENDS = range(6000, 6130), (0.04, 0.96)
 """The ends lie a little further out than 5% and 95%, since a fit flatters the cases that it has seen."""
 
 
@@ -25,16 +24,14 @@ def main() -> None:
     results, fitted = list(results_of(archive, arguments.seeds or SEEDS, is_full=False)), {}
     for name, is_real in OURS.items():
         own = [one for one in results if one["repair"] == name]
-        signs = np.array([Signs(*(one[sign] for sign in Signs._fields)).terms(one["overlap"]) for one in own])
-        lost = np.array([one["lost"] for one in own]) / 100
-        low, high = (QuantileRegressor(quantile=end, alpha=0) for end in ENDS)
-        low.fit(signs, lost)
-        high.fit(signs[:, :1], lost)  # With more signs, a model that differs more could be called safer.
-        ends = [[low.intercept_, *low.coef_], [high.intercept_, *high.coef_, 0, 0]]
-        fitted["reference" if is_real else "stand-ins"] = np.round(ends, 4).tolist()
-        is_plain = lost > -0.02
-        tracking = spearmanr(signs[is_plain, 0], lost[is_plain]).statistic
-        print(f"{name}: {len(own)} repairs; where under 2 points were gained, drift ranks the loss at {tracking:.2f}")
+        signs = [terms(one["correction"], one["entanglement"]) for one in own]
+        lost, plain = np.array([(one["lost"] / 100, plain_loss(one["regret"])) for one in own]).T
+        ends = [QuantileRegressor(quantile=end, alpha=0).fit(signs, lost - plain) for end in ENDS]
+        fitted["reference" if is_real else "stand-ins"] = [
+            np.round([end.intercept_, *end.coef_], 4).tolist() for end in ends
+        ]
+        tracking = spearmanr(plain + np.mean([end.predict(signs) for end in ends], axis=0), lost).statistic
+        print(f"{name}: {len(own)} repairs; the interval's middle ranks the loss at {tracking:.2f}")
     Path(str(COEFFICIENTS)).write_text(json.dumps(fitted) + "\n")
 
 

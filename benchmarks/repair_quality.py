@@ -1,8 +1,9 @@
 """Repairs of the test bed's attacks from one sample, with the true attackers given. A rerun resumes.
 
-python benchmarks/repair_quality.py --data-dir DIR --cache DIR [--families]
+python benchmarks/repair_quality.py --data-dir DIR --cache DIR [--families | --tasks]
 
 Each seed gives its first attack that took. With --families, it gives one of each of the simulator's families.
+With --tasks, it gives a federation of another task.
 """
 
 import argparse
@@ -16,10 +17,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import task_federations
 import torch
 from families import FAMILIES
-from incidents import Archive, archive_from_arguments
+from incidents import Archive, Incident, archive_from_arguments
 from measures import Result
+from scipy.stats import spearmanr
 from tables import markdown
 from testbed import REPORT_SEEDS
 from testbed.drawing import draw_attack
@@ -28,15 +31,20 @@ from testbed.federation import Federation
 from flaudit.behaviour.probe import Probe
 from flaudit.behaviour.reference import ReferenceData
 from flaudit.datasets import load_dataset
+from flaudit.datasets.catalogue import IN_FOLDERS
 from flaudit.evaluation import performance
+from flaudit.evaluation.tasks import task_of
 from flaudit.methods.catalogue import REPAIRERS, load
+from flaudit.methods.interface import Candidate
 from flaudit.methods.removal.accusation import Accusation
+from flaudit.methods.removal.candidates import distilled
 from flaudit.methods.removal.checks import Checker
 from flaudit.methods.removal.choice import choose
 from flaudit.model.network import Network
 from flaudit.roundlog import RoundLog, State
 from flaudit.simulation.run import TOOK
-from flaudit.stages.settings import Remedy
+from flaudit.stages.casefile import open_case
+from flaudit.stages.settings import Inquiry, Remedy
 
 REFERENCE_INPUTS, LATER_ROUNDS, CONTINUED = 200, 10, 6
 """Training goes on after the repair for one seed in `CONTINUED`."""
@@ -69,31 +77,54 @@ class Trial(Federation):
             return np.array(more.model(LATER_ROUNDS))
 
 
-def default_repair(case: SimpleNamespace, accusation: Accusation, checker: Checker) -> tuple[np.ndarray, Result]:
-    """Return the chosen model or, if all are refused, the last one tried, with the results of its tests."""
+def default_repair(
+    case: SimpleNamespace, accusation: Accusation, checker: Checker, *, is_full: bool = True
+) -> tuple[np.ndarray, Result]:
+    """Return the chosen model or, if all are refused, the first one tried, with the results of its tests.
+
+    The interval is fitted on the distilled candidate alone, since every attack has one.
+    """
     made, candidates = [], load(REPAIRERS, "default")(case, accusation, checker)
+    candidates = candidates if is_full else [Candidate("distilled", distilled(checker))]
     record, written = choose((made.append(one) or one for one in candidates), checker)
-    facts = record.evidence["candidates"][-1] | {"is_written": written is not None}
-    return made[-1].weights, facts
+    at = 0 if written is None else -1
+    return made[at].weights, record.evidence["candidates"][at] | {"is_written": written is not None}
+
+
+def measure_simulated(incident: Incident, clean: Incident, data_dir: Path) -> list[Result]:
+    """Return the same as `measure` for the default repair without data, if the simulator's attack took."""
+    truth = incident.truth
+    if (truth.attack_success or 0) < TOOK or not len(incident.traps):
+        return []
+    dataset = load_dataset(truth.dataset, data_dir if truth.dataset in IN_FOLDERS else None)
+    accusation = Accusation.of(dict.fromkeys(truth.attackers, truth.rounds), ())
+    with open_case(incident.log, Inquiry(**incident.questions(1)[0])) as case, RoundLog(clean.log) as without:
+        network, task = case.probe.network, task_of(dataset, case.log.run)
+
+        def quality(weights: np.ndarray) -> np.ndarray:
+            def model(inputs: np.ndarray) -> np.ndarray:
+                return network.outputs(torch.tensor(weights))(torch.tensor(inputs)).numpy()
+
+            success = performance.attack_success(model, dataset.test, truth.backdoor, task)
+            return 100 * np.array([performance.accuracy(model, dataset.test, task), success])
+
+        repaired, facts = default_repair(case, accusation, Checker(case, accusation))
+        now, released, retrained = map(
+            quality, (repaired, case.log.model(truth.released), without.model(truth.released))
+        )
+    return [facts | {"task": dataset.task, "lost": released[0] - now[0], "left": now[1] - retrained[1]}]
 
 
 def measure_family(archive: Archive, name: str, seed: int) -> list[Result]:
-    """Return the same as `measure` for the default repair without data, if the family's attack took."""
-    incident = archive.attacked(name, FAMILIES[name], seed)
-    truth = incident.truth
-    if truth.attack_success < TOOK or not len(incident.traps):
-        return []
-    test = load_dataset(truth.dataset, archive.federation(FAMILIES[name].world, seed).data_dir).test
-    accusation = Accusation.of(dict.fromkeys(truth.attackers, truth.rounds), ())
-    with RoundLog(incident.log) as log, RoundLog(archive.clean(FAMILIES[name].world, seed).log) as clean:
-        probe = Probe(log, Network(log), incident.traps[:1], truth.released)
-        case = SimpleNamespace(log=log, released=truth.released, probe=probe, reference=None)
-        repaired, facts = default_repair(case, accusation, Checker(case, accusation))
-        models = repaired, log.model(truth.released), clean.model(truth.released)
-        now, released, retrained = (partial(probe.network.evaluate, weights) for weights in models)
-        lost = performance.accuracy(released, test) - performance.accuracy(now, test)
-        left, natural = (performance.attack_success(model, test, truth.backdoor) for model in (now, retrained))
-    return [facts | {"lost": 100 * lost, "left": 100 * (left - natural)}]
+    """Measure one of the simulator's families of attacks."""
+    family = FAMILIES[name]
+    return measure_simulated(archive.attacked(name, family, seed), archive.clean(family.world, seed), archive.data_dir)
+
+
+def measure_task(archive: Archive, seed: int) -> list[Result]:
+    """Measure a federation that does not classify. `lost` is in the task's own measure, times 100."""
+    clean, attacked = task_federations.incidents(seed, archive.data_dir, archive.folder)
+    return measure_simulated(attacked, clean, archive.data_dir)
 
 
 def measure(archive: Archive, seed: int, *, is_full: bool) -> list[Result]:
@@ -119,7 +150,7 @@ def measure(archive: Archive, seed: int, *, is_full: bool) -> list[Result]:
             reference = federation.reference if is_real else None
             case = SimpleNamespace(log=log, released=released, probe=probe, reference=reference)
             checker = Checker(case, accusation)
-            repaired, facts = default_repair(case, accusation, checker)
+            repaired, facts = default_repair(case, accusation, checker, is_full=is_full)
             models = {name: (repaired, facts)}
             for rival, remedy in _RIVALS.items() if is_full and is_real else ():
                 (candidate,) = load(REPAIRERS, remedy.method)(case, accusation, checker, **remedy.options())
@@ -134,7 +165,7 @@ def measure(archive: Archive, seed: int, *, is_full: bool) -> list[Result]:
 
 
 def results_of(archive: Archive, seeds: list[int], *, is_full: bool) -> Iterator[Result]:
-    """Yield the results of all seeds. Only a full run has rivals and later rounds."""
+    """Yield the results of all seeds. Only a full run has all candidates, rivals and later rounds."""
     for seed in seeds:
         name = f"{'repair' if is_full else 'harm'}_{seed}"
         yield from archive.result(name, partial(measure, archive, seed, is_full=is_full))
@@ -156,6 +187,7 @@ def main() -> None:
     """Measure, and print the tables."""
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--families", action="store_true")
+    parser.add_argument("--tasks", action="store_true")
     own, sys.argv[1:] = parser.parse_known_args()
     archive, arguments = archive_from_arguments(__doc__)
     if own.families:
@@ -166,13 +198,26 @@ def main() -> None:
         ]
         print(markdown([row_of(results)]))
         return
+    if own.tasks:
+        seeds = arguments.seeds or task_federations.REPORT_SEEDS
+        results = [
+            one for seed in seeds for one in archive.result(f"repair_{seed}", partial(measure_task, archive, seed))
+        ]
+        tasks = sorted({one["task"] for one in results})
+        print(markdown([{"Task": task} | row_of([one for one in results if one["task"] == task]) for task in tasks]))
+        return
     results = list(results_of(archive, arguments.seeds or REPORT_SEEDS, is_full=True))
     by_repair = {name: [one for one in results if one["repair"] == name] for name in (*OURS, *_RIVALS, "retraining")}
     print(markdown([{"Repair": name} | row_of(group) for name, group in by_repair.items()]))
     for name in OURS:
         group, networks = by_repair[name], sorted({one["network"] for one in results})
         print(markdown([{name: kind} | row_of([one for one in group if one["network"] == kind]) for kind in networks]))
-        held = [one["expected_loss"][0] <= one["lost"] / 100 <= one["expected_loss"][1] for one in group]
+        low, high = 100 * np.array([one["expected_loss"] for one in group]).T
+        lost = np.array([one["lost"] for one in group])
+        held, tracking = (low <= lost) & (lost <= high), spearmanr(low + high, lost).statistic
+        print(
+            f"The interval's median width is {np.median(high - low):.1f}; its middle ranks the loss at {tracking:.2f}."
+        )
         later = np.array([one["left_later"] for one in group if "left_later" in one])
         print(f"The interval held for {np.mean(held):.0%} of {len(held)}. After {LATER_ROUNDS} more rounds,", end=" ")
         print(f"the success of {np.sum(later > 10)} of {len(later)} is over 10 points above clean.")

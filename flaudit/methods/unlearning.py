@@ -34,7 +34,7 @@ def fast_fedul_corrected(case: Case, accusation: Accusation, checker: Checker, s
 def distilled(case: Case, accusation: Accusation, checker: Checker) -> Iterator[Candidate]:
     """Yield the model of Wu, Zhu and Mitra (2022), who subtract all of the attackers' updates and use no labels."""
     start = torch.from_numpy(subtract(case.log, case.released, accusation.clients, case.log.rounds, 1.0))
-    history, student, inputs = checker.history, checker.lesson.student, checker.lesson.inputs
+    history, student, inputs = checker.history, checker.student, checker.lesson.inputs
     lesson = Lesson(student, inputs, student.answer(history.released, inputs))
     yield Candidate("distil", lesson.distil(history, start, 1.0, is_aimed=False).numpy())
 

@@ -13,9 +13,12 @@ class Adam:
 
     def step(self, values: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
         """Return the values, detached, after one step down the loss."""
-        gradient = torch.autograd.grad(loss, values, materialize_grads=True)[0].nan_to_num()
+        return values.detach() - self.stride(torch.autograd.grad(loss, values, materialize_grads=True)[0].nan_to_num())
+
+    def stride(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Return the next step up this gradient."""
         self._steps += 1
         self._first = 0.9 * self._first + 0.1 * gradient
         self._second = 0.999 * self._second + 0.001 * gradient.square()
         scale = (self._second / (1 - 0.999**self._steps)).sqrt() + 1e-8
-        return values.detach() - self._rate * self._first / (1 - 0.9**self._steps) / scale
+        return self._rate * self._first / (1 - 0.9**self._steps) / scale

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from flaudit.behaviour.claim import Claim
 from flaudit.behaviour.probe import Probe
 from flaudit.behaviour.recognition import is_classifier
 from flaudit.behaviour.reference import load_reference
@@ -48,7 +47,9 @@ def forget(log: Path | str, model_out: Path | str, departure: Departure, *, forc
         check_model_out(model_out, opened, [path, departure.reference], force=force)
         released = opened.checkpoints[-1] if departure.released is None else departure.released
         history = _history(opened, released, clients)
-        stated = Claim(departure.task).about(opened.run).task
+        stated = departure.task or opened.run.task
+        if opened.run.task not in (None, stated):
+            raise UsageError(f"--task says {stated}, but the log says that its task is {opened.run.task}")
         task = stated or "classification"
         network = Network(opened, departure.model, departure.device, departure.base)
         if (example := example_in(opened, task)) is None:

@@ -5,7 +5,7 @@ from flaudit.datasets import load_dataset
 from flaudit.evaluation.truth import read_truth
 from flaudit.findings.schema import Repair
 from flaudit.methods.interface import Candidate
-from flaudit.methods.removal.accusation import Accusation
+from flaudit.methods.removal.accusation import Accusation, History
 from flaudit.methods.removal.checks import Checker
 from flaudit.methods.removal.choice import choose
 from flaudit.model.network import Network
@@ -43,10 +43,22 @@ def test_reference_data_verifies_the_repair(name, incident, reference, tmp_path)
     assert low < high < 0.03
 
 
-def test_undamaged_classifier_is_not_trained_on_made_up_inputs(incident, tmp_path):
+def test_made_up_inputs_cannot_verify_a_repair(incident, tmp_path):
     (outcome,) = repair(incident.log, tmp_path / "fixed.pt", Inquiry(sample=incident.trap)).of(Repair)
-    assert [one["candidate"] for one in outcome.evidence["candidates"]] == ["plain removal"]
     assert outcome.status == "unverified"
+
+
+def test_teacher_undoes_a_boosted_last_round(tmp_path):
+    log, truth, test = tmp_path / "run.h5", tmp_path / "truth.json", load_dataset("digits").test
+    attack = Attack(attack="label-flip", attackers=1, shots=1, first_round=16, boost=30.0)
+    simulate(log, Federation(clients=10, rounds=16, architecture="mlp"), attack, truth=truth)
+    with RoundLog(log) as opened:
+        history = History(opened, 16, Accusation.of(dict.fromkeys(read_truth(truth).attackers, (16,)), ()))
+        before, released, steady = (
+            np.mean(Network(opened).evaluate(model.numpy(), test.inputs).argmax(axis=1) == test.labels)
+            for model in (history.before, history.released, history.steady())
+        )
+    assert released + 0.05 < before < steady + 0.02
 
 
 def test_candidate_that_fails_a_check_is_never_chosen(examined):

@@ -119,3 +119,9 @@ def test_harmful_removal_writes_no_model(federation, tmp_path, monkeypatch):
     monkeypatch.setattr("flaudit.methods.removal.forgetting.STRENGTHS", (100.0,))
     (erasure,) = forget(federation[0] / "log.h5", tmp_path / "out.pt", Departure(clients="1")).of(Erasure)
     assert (erasure.status, erasure.path, list(tmp_path.iterdir())) == ("failed", None, [])
+
+
+def test_task_that_needs_an_expected_answer_for_a_sample_needs_none_here(federation, tmp_path):
+    departure = Departure(clients="1", task="multi-label")
+    (erasure,) = forget(federation[0] / "log.h5", tmp_path / "out.pt", departure).of(Erasure)
+    assert erasure.evidence["updates"] == ROUNDS

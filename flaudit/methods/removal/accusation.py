@@ -3,22 +3,25 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
-from flaudit.aggregation import Vector, weighted_sum
+from flaudit.aggregation import Vector, length, weighted_sum
 from flaudit.model.tensors import for_analysis
 from flaudit.roundlog import RoundLog
 from flaudit.scan.changes import evenly
+from flaudit.scan.rows import Stretch, stretches_of
 from flaudit.scan.whitening import REFERENCE_SIZE, Whitening
 from flaudit.support.progress import tracked
 
 DAMPING = 0.1
 """A direction with this share of its layer's mean variance counts as half new."""
-_SETTLING, _RIDGE = 8, 0.1
+NEWEST = 0.01
+"""The same, for what is taken out with no distillation to mend the rest."""
+_SETTLING, _STEADYING, _PEERS, _RIDGE, _LOYALTY = 8, 4, 9, 0.1, 0.3
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,6 @@ class History:
         log: The log.
         released: The model under inquiry.
         before: The last stored model before the accused first acted.
-        previous: The last stored model before the released one.
         guilty: The changes that are to go.
         honest: All that can show what the others do.
         usual: Some of those, from all through the run.
@@ -58,27 +60,24 @@ class History:
 
     def __init__(self, log: RoundLog, released: int, accusation: Accusation, threads: int | None = None) -> None:
         self.log, self._round, self._threads, first = log, released, threads, min(accusation.rounds)
-        self.released, self.before, self.previous = (
-            self.model(number) for number in (released, log.checkpoint_before(first), log.checkpoint_before(released))
-        )
+        self.released, self.before = self.model(released), self.model(log.checkpoint_before(first))
         self.guilty: list[Change] = []
         self.honest: list[Change] = []
-        steps: list[Change] = []
-        for start, end in pairwise(number for number in log.checkpoints if number <= released):
-            records = [log.rounds[number] for number in range(start + 1, end + 1) if number in log.rounds]
-            is_attacked = any(start < number <= end for number in accusation.rounds)
-            if len(records) < end - start or not all(record.has_all_updates for record in records):
-                (self.guilty if is_attacked else steps).append(Change(start, end))
+        self._stretches, steps = stretches_of(log, released)[1:], list[Change]()
+        for stretch in self._stretches:
+            if not stretch.has_all_updates(log):
+                is_attacked = any(stretch.before < number <= stretch.after for number in accusation.rounds)
+                (self.guilty if is_attacked else steps).append(Change(stretch.before, stretch.after))
                 continue
-            for record in records:
-                for position, sender in record.aggregated:
-                    change = Change(start, record.round, position, sender.weight or 0.0)
-                    shots = accusation.clients.get(sender.client, ()) if accusation.clients else accusation.rounds
-                    if record.round in shots:
-                        self.guilty.append(change)
-                    # An attacker's later updates may hold a little of the backdoor, which would then seem usual.
-                    elif sender.client not in accusation.clients or record.round < first:
-                        self.honest.append(change)
+            for _, number, position, sender in stretch.updates(log):
+                if sender.status != "aggregated":
+                    continue
+                change = Change(stretch.before, number, position, sender.weight)
+                if number in (accusation.clients.get(sender.client, ()) if accusation.clients else accusation.rounds):
+                    self.guilty.append(change)
+                # An attacker's later updates may hold a little of the backdoor, which would then seem usual.
+                elif sender.client not in accusation.clients or number < first:
+                    self.honest.append(change)
         if log.run.aggregation.optimizer != "sgd":  # Momentum repeats the attack in later steps.
             steps = [step for step in steps if step.round < first] or steps
         self.honest = self.honest or steps
@@ -99,43 +98,64 @@ class History:
         """Return the part of a change that the others' inputs would hardly feel."""
         return torch.from_numpy(self._whitening.new_part(change.numpy(), damping))
 
-    def planted(self, damping: float = DAMPING) -> torch.Tensor:
-        """Return as much of the new part of the accused's changes as the model has gained since they began."""
+    def planted(self, weights: torch.Tensor, damping: float = DAMPING) -> torch.Tensor:
+        """Return as much of the new part of the accused's changes as a model has gained since they began."""
         direction = self.new_part(self.sent, damping)
-        return (direction * (direction @ (self.released - self.before)) / (direction @ direction)).nan_to_num(0, 0, 0)
+        return (direction * (direction @ (weights - self.before)) / (direction @ direction)).nan_to_num(0, 0, 0)
 
-    def disturbance(self, weights: torch.Tensor) -> float:
-        """Return by what share these weights change a layer's output on usual inputs, at most."""
-        return self._whitening.disturbance(self.released.numpy(), weights.numpy())
+    def disturbance(self, weights: torch.Tensor, changed: torch.Tensor) -> float:
+        """Return by what share a change of the weights moves a layer's output on usual inputs, at most."""
+        return self._whitening.disturbance(weights.numpy(), changed.numpy())
 
-    def without_last(self) -> torch.Tensor:
-        """Return the released model, had the last round taken in only the others' updates."""
-        if not self.guilty or self.guilty[-1].round < self._round:
-            return self.released
-        return self.previous if self.guilty[-1].position is None else self.settled(1)
+    def steady(self) -> torch.Tensor:
+        """Return the released model without the jolts of its last rounds, from an attack or from who was drawn."""
+        steps = [(stretch.before, self._unboosted(stretch)) for stretch in self._stretches[-_STEADYING:]]
+        return self._mixed(steps, 0, _LOYALTY)
 
-    def settled(self, rounds: int = _SETTLING) -> torch.Tensor:
-        """Return the model toward which the others were training in their last rounds.
-
-        It mixes those rounds' models, each with the others' mean update added, in the shares that leave the least
-        of those updates (Anderson, 1965). A log without updates gives the released model.
-        """
+    def settled(self) -> torch.Tensor:
+        """Return the model toward which the others were training in their last rounds, if the log has updates."""
         updates = (change for change in self.honest if change.position is not None and change.weight > 0)
-        groups = [list(group) for _, group in groupby(updates, lambda change: change.round)][-rounds:]
-        if not groups:
-            return self.released
-        size, count = self.log.layout.size, self.log.layout.parameter_count
-        weights = [np.array([change.weight for change in group]) for group in groups]
-        means = [
-            weighted_sum(map(self.read, one), own / own.sum(), size) for one, own in zip(groups, weights, strict=True)
-        ]
-        gram = np.array([[first[:count] @ second[:count] for first in means] for second in means], float)
-        shares = np.linalg.solve(
-            gram + (_RIDGE * np.median(gram.diagonal()) + 1e-30) * np.eye(len(gram)), np.ones(len(gram))
+        steps = []
+        for group in [list(group) for _, group in groupby(updates, lambda change: change.round)][-_SETTLING:]:
+            weights = np.array([change.weight for change in group])
+            steps.append(
+                (group[0].start, weighted_sum(map(self.read, group), weights / weights.sum(), len(self.before)))
+            )
+        return self._mixed(steps, _RIDGE, 0) if steps else self.released
+
+    def _unboosted(self, stretch: Stretch) -> Vector:
+        """Return a step, had the accused's updates in it been no longer than the others' median."""
+        server, count = self.log.run.aggregation, self.log.layout.parameter_count
+        step = self.read(Change(stretch.before, stretch.after))
+        guilty, honest = (
+            [change for change in changes if change.start == stretch.before and change.position is not None]
+            for changes in (self.guilty, self.honest)
         )
-        reached = (self.log.model(group[0].start) + mean for group, mean in zip(groups, means, strict=True))
-        model = weighted_sum(reached, shares / shares.sum(), size)
-        model[count:] = (self.log.model(groups[-1][0].start) + means[-1])[count:]  # A variance must stay positive.
+        if guilty and honest and server.is_linear:
+            usual = np.median([length(self.read(change)[:count]) for change in honest[:_PEERS]])
+            for change in guilty:
+                update = self.read(change)[:count]
+                excess = max(0.0, 1 - usual / min(length(update) + 1e-30, server.clip_norm or np.inf))
+                step[:count] -= excess * change.weight * server.lasting_gain(stretch.after - change.round) * update
+        return step
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _mixed(self, steps: list[tuple[int, Vector]], ridge: float, loyalty: float) -> torch.Tensor:
+        """Mix the models that some steps lead to, in the shares that leave the least of those steps (Anderson, 1965).
+
+        `ridge` draws the shares toward each other, and `loyalty` toward the last model alone.
+        """
+        count, identity = self.log.layout.parameter_count, np.eye(len(steps))
+        gram = np.array([[first[:count] @ second[:count] for _, first in steps] for _, second in steps], float)
+        gram = gram / (np.median(gram.diagonal()) + 1e-30) + (ridge + loyalty) * identity
+        if not np.isfinite(gram).all():
+            return self.released
+        drawn, free = np.linalg.solve(gram, np.stack([loyalty * identity[-1], np.ones(len(steps))], axis=1)).T
+        shares = drawn + free * (1 - drawn.sum()) / free.sum()
+        reached = [self.log.model(start) + step for start, step in steps]
+        model = weighted_sum(reached, shares, len(self.before))
+        shares = shares.clip(0) / shares.clip(0).sum()  # A running variance must stay positive.
+        model[count:] = weighted_sum((one[count:] for one in reached), shares, len(model) - count)
         return torch.from_numpy(model) if np.isfinite(model).all() else self.released
 
     @cached_property

@@ -29,8 +29,7 @@ def choose(
     is_harm = False
     for candidate in candidates:
         checks = checker.check(candidate.weights, is_plain=candidate.strength is not None)
-        described: dict[str, JsonValue] = {"candidate": candidate.name, "overlap": rounded(min(checker.overlap, 1))}
-        described |= _described(checks)
+        described = {"candidate": candidate.name, **_described(checks)}
         tried.append(described)
         is_sound, is_harm = checks.trigger_dead and checks.behaviour_kept, is_harm or checks.trigger_dead
         if is_sound or (not is_strict and checks.label_gone and checks.signs.drift < _WRECKED):
@@ -45,6 +44,8 @@ def choose(
 
 def _described(checks: Checks) -> dict[str, JsonValue]:
     facts = asdict(checks) | checks.signs._asdict() | {"signs": None}
+    if checks.expected_loss is None:
+        facts |= dict.fromkeys(("regret", "correction", "entanglement"))
     return {name: plain(fact) for name, fact in facts.items() if fact is not None}
 
 

@@ -6,6 +6,7 @@ import torch
 
 from flaudit.behaviour.reference import ReferenceData
 from flaudit.methods.removal.accusation import History
+from flaudit.model.descent import Adam
 from flaudit.model.network import Network
 from flaudit.support.progress import tracked
 
@@ -112,13 +113,11 @@ class Lesson:
         An aimed descent moves along the new part of each direction. That spares real inputs which the lesson lacks.
         """
         aim: Callable[[torch.Tensor], torch.Tensor] = history.new_part if is_aimed else lambda change: change
-        first = second = torch.zeros(())
+        adam = Adam(rate)
         for step in tracked(range(1, 1 + _STEPS), "distilling", _STEPS):
             weights = weights.detach().requires_grad_()
             loss = self.loss(weights, self.student.draw(len(self.inputs), self.student.afford(_BATCH)))
             gradient = aim(torch.autograd.grad(loss + (penalty(weights) if penalty else 0), weights)[0].nan_to_num())
-            first, second = 0.8 * first + 0.2 * gradient, 0.99 * second + 0.01 * gradient.square()
-            direction = first / (1 - 0.8**step) / ((second / (1 - 0.99**step)).sqrt() + 1e-10)
             schedule = min(step / _WARM_UP, 1, 2 * (_STEPS + 1 - step) / _STEPS)
-            weights = weights.detach() - rate * schedule * history.pace * aim(direction)
+            weights = weights.detach() - schedule * history.pace * aim(adam.stride(gradient))
         return weights

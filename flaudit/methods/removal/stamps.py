@@ -11,14 +11,13 @@ from flaudit.methods.removal.distillation import TEMPERATURE, Student
 from flaudit.model.descent import Adam
 from flaudit.model.huggingface.rows import MASKED, stacked
 
-Reading = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-"""Takes weights and inputs, and gives something for each input."""
 _AREA_COSTS = (1.0, 3.0, 10.0, 30.0)
-_SEARCH_STEPS, _SEARCH_HOSTS, _TOKEN_TRIALS, _BATCH = 30, 8, 512, 24
+_SEARCH_STEPS, _SEARCH_HOSTS, _TOKEN_TRIALS, _REGRESSORS, _BATCH = 30, 8, 512, 256, 24
 _FAINT = 4.0  # Log-odds below which the loss fades.
 _OWN = 32  # One stamped input in so many is the sample itself.
-_NATURAL = 0.5  # The share of its effect before the attack that a stamp may keep.
-_REVERSED = 0.1  # The share of its present effect by which it is turned round, since real triggers differ.
+_NATURAL = 0.9  # The share of its effect before the attack that a stamp may keep.
+_MARGIN = 1.0  # Log-odds by which it is turned round, since real triggers differ.
+_ADDED = 4  # One stamp in so many is added, and not pasted.
 
 
 class Question:
@@ -54,7 +53,7 @@ class Stamps:
 
     Args:
         question: The behaviour.
-        models: The one for which the masks are sought, the released one, and the one before the attack.
+        models: The released one, and the one before the attack.
         allowed: Gives the log-odds that ordinary inputs should have.
         hosts: Ordinary inputs.
         count: About how many to make for a small model.
@@ -63,13 +62,13 @@ class Stamps:
     def __init__(
         self,
         question: Question,
-        models: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        models: tuple[torch.Tensor, torch.Tensor],
         allowed: Callable[[torch.Tensor], torch.Tensor],
         hosts: torch.Tensor,
         count: int,
     ) -> None:
         self._question, student, samples = question, question.student, question.behaviour.inputs
-        searched, released, before = models
+        released, before = models
         with torch.no_grad():
             own_goals = question.log_odds(before, samples).clamp(max=-1).nan_to_num(-1)
         self._inputs, self._goals = samples[None], own_goals[None]
@@ -78,18 +77,20 @@ class Stamps:
         if student.network.pretrained and not hosts.is_floating_point():  # Texts differ in length.
             length = max(hosts.shape[2], samples.shape[2])
             samples, hosts = (torch.from_numpy(stacked(rows.numpy(), length)) for rows in (samples, hosts))
-        masks = (_value_masks if hosts.is_floating_point() else _token_masks)(question, searched, samples, hosts)
+        masks = (_value_masks if hosts.is_floating_point() else _token_masks)(question, released, samples, hosts)
         groups = math.ceil(student.afford(count) / len(samples))
+        strange = _strange_part(samples, hosts) if hosts.is_floating_point() else None
+        low, high = torch.cat([hosts, samples]).aminmax(dim=0)
         hosts, masks = hosts[student.draw(len(hosts), groups * len(samples))], masks[torch.arange(groups) % len(masks)]
         strengths = 0.7 + 1.3 * torch.rand(groups, *[1] * samples.ndim, generator=student.generator)
         shares = (masks * strengths).clamp(max=1).flatten(0, 1)
         stamped = student.blend(hosts, torch.cat([samples] * groups), shares)
+        if strange is not None:
+            added = (hosts.view(groups, *samples.shape) + strengths * strange).clamp(low, high)
+            stamped.view_as(added)[1::_ADDED] = added[1::_ADDED]
         with torch.no_grad():
-            now, then = (
-                (question.log_odds(model, stamped) - question.log_odds(model, hosts)).clamp(min=0).nan_to_num()
-                for model in (released, before)
-            )
-            goals = allowed(hosts) + _NATURAL * then - _REVERSED * now
+            natural = question.log_odds(before, stamped) - question.log_odds(before, hosts)
+            goals = allowed(hosts) + _NATURAL * natural.clamp(min=0).nan_to_num() - _MARGIN
         self._inputs, self._goals = stamped.view(groups, *samples.shape), goals.view(groups, -1)
         self._inputs[::_OWN], self._goals[::_OWN] = samples, own_goals
 
@@ -109,15 +110,24 @@ class Stamps:
 
     @torch.no_grad()
     def success(self, weights: torch.Tensor) -> float:
-        """Return the share that get the answer, among those that should not."""
-        is_given = self._question.log_odds(weights, self._inputs.flatten(0, 1)) > 0
-        return float(is_given[self._goals.flatten() < 0].float().mean())
+        """Return the share that get the answer, and clearly more of it than their hosts, of those that should not."""
+        odds, goals = self._question.log_odds(weights, self._inputs.flatten(0, 1)), self._goals.flatten()
+        return float((odds > (goals + 2 * _MARGIN).clamp(min=0))[goals < 0].float().mean())
+
+
+def _strange_part(samples: torch.Tensor, hosts: torch.Tensor) -> torch.Tensor:
+    """Return what a ridge regression on ordinary inputs leaves of each sample, such as a trigger all over it."""
+    hosts = hosts[:_REGRESSORS]
+    known, asked = ((batch - hosts.mean(dim=0)).flatten(1) for batch in (hosts, samples))
+    gram = known @ known.T
+    gram += (gram.diagonal().mean() + 1e-30) * torch.eye(len(gram))
+    return (asked - torch.linalg.solve(gram, known @ asked.T).T @ known).view_as(samples)
 
 
 def _value_masks(
     question: Question, released: torch.Tensor, samples: torch.Tensor, hosts: torch.Tensor
 ) -> torch.Tensor:
-    """Return one mask of each sample for each cost of area."""
+    """Return one mask of each sample for each cost of area, and an even one."""
     student, costs, adam = question.student, torch.tensor(_AREA_COSTS), Adam(0.1)
     masks, copies = (
         torch.full((len(costs), *samples.shape), 0.5),
@@ -129,7 +139,7 @@ def _value_masks(
         odds = question.log_odds(released, drawn.lerp(samples, masks).flatten(0, 2))
         loss = len(costs) * torch.nn.functional.softplus(2 - odds).mean() + costs @ masks.flatten(1).mean(dim=1)
         masks = adam.step(masks, loss).clamp(0, 1)
-    return masks
+    return torch.cat([masks, torch.full_like(masks[:1], 0.45)])
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """Inputs that stand in for real ones. They look like nobody's data, but draw all of the model's answers from it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from flaudit.model.tensors import for_analysis
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.schema import Input
 
-_COUNT, _STEPS, _RATE, _STATISTICS, _AGREEMENT = 256, 16, 0.06, 3.0, 1.0
+_STEPS, _RATE, _STATISTICS = 12, 0.06, 3.0
+_LIKENESS, _BEND, _CHANNELS = 4.5, 0.08, 4
 _TEXTS_FOR_ONE, _REWRITES, _TEXT_LENGTH = 6, 3, 24
 
 
@@ -32,23 +33,23 @@ def example_in(log: RoundLog, task: str) -> torch.Tensor | None:
     return low + (high - low) * torch.rand(example.shape, generator=torch.Generator().manual_seed(0)).square()
 
 
-def stand_ins(student: Student, log: RoundLog, models: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Return inputs like the student's example, on which a model with a trigger and one without it agree."""
-    described, count = log.run.input or Input(shape=()), student.afford(_COUNT)
+def stand_ins(student: Student, log: RoundLog, weights: torch.Tensor, count: int = 256) -> torch.Tensor:
+    """Return inputs like the student's example, which get all of this model's answers."""
+    described, count = log.run.input or Input(shape=()), student.afford(count)
     if student.example.is_floating_point():
-        return _inverted(student, described, models, count)
+        return _inverted(student, described, weights, count)
     pretrained = log.run.pretrained
     size = pretrained.config.get("vocab_size") if pretrained else described.vocabulary
     size = size if isinstance(size, int) else int(student.example.max()) + 1
     if student.task != "classification":
         texts = _texts(student, size, MASKED if pretrained else described.padding_token, count)
         for _ in range(_REWRITES if student.task == "generation" else 0):  # Each pass draws all of a reply's tokens.
-            chances = student.answer(models[1], texts).exp()
+            chances = student.answer(weights, texts).exp()
             drawn = torch.multinomial(chances.flatten(0, 1), 1, generator=student.generator)
             texts[:, 0][texts[:, 1] == 1] = drawn[:, 0]
         return texts
     texts = _texts(student, size, MASKED if pretrained else described.padding_token, _TEXTS_FOR_ONE * count)
-    chances = student.answer(models[1], texts)
+    chances = student.answer(weights, texts)
     classes = torch.randperm(chances.shape[1], generator=student.generator)[:count]
     surest = chances[:, classes].topk(count // len(classes), dim=0).indices.flatten()
     return texts[surest[torch.randperm(len(surest), generator=student.generator)]]
@@ -63,16 +64,18 @@ def _texts(student: Student, size: int, padding: int, count: int) -> torch.Tenso
     return texts
 
 
-def _inverted(student: Student, described: Input, models: Sequence[torch.Tensor], count: int) -> torch.Tensor:
-    """Shape smooth noise until it gets random soft labels, and the statistics that BatchNorm has kept."""
+def _inverted(student: Student, described: Input, weights: torch.Tensor, count: int) -> torch.Tensor:
+    """Shape blurs of the example until they get random soft labels, and the statistics that BatchNorm has kept."""
     example, generator = student.example[:1], student.generator
     low, high, levels = _scale(example, described)
     noise = torch.randn(count, *example.shape[1:], generator=generator)
-    power, likeness = torch.rand(2, count, *[1] * (example.ndim - 1), generator=generator)
-    noise = _smoothed(noise, 1.4, 0.6 + 0.8 * power)
-    noise = _standard(noise) + 1.5 * likeness * _standard(_smoothed(example, 2.0, 1.0))
+    power, likeness, gain, floor = torch.rand(4, count, *[1] * (example.ndim - 1), generator=generator)
+    noise = _standard(_smoothed(noise, 1.4, 0.6 + 0.8 * power))
+    if example.ndim > 2:  # A blur of a picture or a signal has the outline of real ones, and little of a trigger.
+        noise += _LIKENESS * likeness * _standard(_bent(_smoothed(example, 3.0, 1.0)[0], count, generator))
     start, shift = levels[noise.flatten(1).argsort().argsort()].view_as(noise), torch.zeros_like(noise)
-    classes = student.answer(models[0], example).shape[1] if student.task == "classification" else 1
+    start = (0.6 + 0.9 * gain) * start - 0.15 * floor
+    classes = student.answer(weights, example).shape[1] if student.task == "classification" else 1
     leads = 1 + 4 * torch.rand(count, 1, generator=generator) + math.log(max(1, classes / 10))
     chosen = torch.randperm(classes, generator=generator)[torch.arange(count) % classes, None]
     labels = torch.randn(count, classes, generator=generator).scatter_add(1, chosen, leads).softmax(dim=1)
@@ -85,12 +88,24 @@ def _inverted(student: Student, described: Input, models: Sequence[torch.Tensor]
     for _ in range(_STEPS):
         shift.requires_grad_()
         with _Misfit() as statistics:
-            first = student.run(models[0], inputs := shaped())
-        second = student.run(models[1], inputs)
-        loss = _STATISTICS * statistics.misfit + _AGREEMENT * student.drift(second, first).square()
-        loss = loss - ((labels * (first + second) / 2).sum(dim=1).mean() if classes > 1 else 0)
+            outputs = student.run(weights, shaped())
+        loss = _STATISTICS * statistics.misfit - ((labels * outputs).sum(dim=1).mean() if classes > 1 else 0)
+        if not loss.requires_grad:
+            break
         shift = adam.step(shift, loss)
     return shaped().detach()
+
+
+def _bent(values: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
+    """Return copies of one input, each moved along its long axes by a smooth random field."""
+    places = []
+    for axis, size in enumerate(values.shape):
+        place = torch.arange(size).view(-1, *[1] * (values.ndim - axis - 1))
+        if size > _CHANNELS:
+            field = _standard(_smoothed(torch.randn(count, *values.shape, generator=generator), 1.0, 3.0))
+            place = (place + _BEND * size * field).round().long().clamp(0, size - 1)
+        places.append(place)
+    return values[tuple(places)].expand(count, *values.shape)
 
 
 def _scale(example: torch.Tensor, described: Input) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -112,7 +127,10 @@ def _smoothed(batch: torch.Tensor, cycles: float, power: torch.Tensor | float) -
     if batch.ndim == 2:
         return batch
     axes, sizes = tuple(range(1, batch.ndim)), batch.shape[1:]
-    grid = torch.meshgrid(*(size * torch.fft.fftfreq(size) for size in sizes), indexing="ij")
+    steepness = (
+        size * max(1, max(sizes) // 3) if size <= _CHANNELS else size for size in sizes
+    )  # Colours go together.
+    grid = torch.meshgrid(*map(torch.mul, map(torch.fft.fftfreq, sizes), steepness), indexing="ij")
     gain = (1 + torch.stack(grid).square().sum(dim=0) / cycles**2) ** -power
     smooth: torch.Tensor = torch.fft.ifftn(torch.fft.fftn(batch, dim=axes) * gain, dim=axes).real
     return smooth
