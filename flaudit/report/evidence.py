@@ -32,11 +32,13 @@ _CHECKS = {
     "trigger_success": ("Trigger success", "The share of test inputs that a part of the sample still turns."),
     "removed": ("Removed", "How much of what these updates put into the weights is gone. It can exceed 100%."),
     "drift": ("Drift", "How far the outputs on test inputs move, as a share of their usual spread."),
-    "overlap": ("Overlap", "How much ordinary inputs feel of what these updates put into the weights."),
+    "regret": ("Likely cost", "The accuracy that the changed answers cost, judged by the model's own confidence."),
+    "correction": ("Likely gain", "The accuracy that smoothing out the last rounds wins back, judged likewise."),
+    "entanglement": ("Entanglement", "How far the backdoor is mixed up with what the model has learned since."),
     "disagreement": ("Answers changed", "The share of test inputs whose answer changes."),
     "agreement": ("Answers kept", "The share of test inputs that keep their answer."),
     "accuracy_lost": ("Accuracy lost", "On your labelled reference data. Below 0 is a gain."),
-    "expected_loss": ("Expected loss", "A 90% interval for the accuracy that is lost on ordinary inputs."),
+    "expected_loss": ("Expected loss", "A 90% interval for the accuracy that is lost. Below 0 is a gain."),
 }
 _LIMITS = [
     "The log is the server's own account. Its digests show nothing against its keeper unless they were lodged "
@@ -107,7 +109,7 @@ def _numbers(incident: Incident) -> Iterator[Block]:
     if rows:
         yield Table({"Number": 16, "Value": 10, "What it means": 74}, rows)
     if incident.likeness and numbers.keys() & MEANINGS:
-        yield Paragraph("The named measures in this table are the factors of the highest score.", "note")
+        yield Paragraph("Standing and the rows below it are the factors of the highest score.", "note")
     if any(suspect.own_score is not None for suspect in incident.suspects):
         yield Paragraph(RESEMBLANCE, "note")
 
@@ -187,8 +189,8 @@ def _repair(repair: Repair, incident: Incident) -> Iterator[Block]:
     if tried := [one for one in given if isinstance(one, dict)] if isinstance(given, list) else []:
         shown = repair.evidence if "candidate" in repair.evidence else tried[-1]
         yield from _checks(shown)
-        names = listed([str(one.get("candidate")) for one in tried], MAX_NAMES)
-        yield Paragraph(f"The candidates tried were: {names}. The table is for {shown.get('candidate')}.", "note")
+        way = quoted(str(shown.get("candidate")))
+        yield Paragraph(f"flaudit tried {counted(len(tried), 'way')} to repair. The table is for {way}.", "note")
     if repair.sha256:
         yield Paragraph("A repair is not erasure: the model may still hold any client's data.", "note")
 
