@@ -196,7 +196,8 @@ class CaseFile:
             return False
         from flaudit.methods.screening.alerts import is_untargeted
 
-        return is_untargeted(self.log, accused, self.inquiry.threads)
+        key = frozenset((client, number) for client, rounds in accused.items() for number in rounds)
+        return self._once(key, partial(is_untargeted, self.log, accused, self.inquiry.threads))
 
     def scans_of(self, inputs: AnyArray) -> Iterator[Scan]:
         """Yield a control's scan for each of these inputs, with as few passes as memory allows."""
