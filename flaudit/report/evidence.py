@@ -99,7 +99,7 @@ def _numbers(incident: Incident) -> Iterator[Block]:
     if {"threshold", "alpha"} <= set(numbers):
         meaning = f"An innocent client passed it in at most {100 * numbers['alpha']:g}% of the calibration's cases."
         rows.append(["Threshold", plain_score(numbers["threshold"]), f"The bar for a finding. {meaning}"])
-    if numbers.get("p_value", 1) < 1:
+    if "p_value" in numbers:
         meaning = f"An innocent client scored as high in {how_often(numbers['p_value'])} of those cases."
         rows.append(["p-value", f"{numbers['p_value']:.2g}", f"{meaning} It is not the probability of innocence."])
     if incident.likeness:  # Under another calibration, a name may have meant something else.

@@ -82,8 +82,8 @@ def how_often(p_value: float) -> str:
 
 
 def as_strong(p_value: object) -> str:
-    """Return a sentence on how rare a verdict's case is, unless its p-value is missing, or 1 to accuse nobody."""
-    if not isinstance(p_value, float) or p_value == 1:
+    """Return a sentence on how rare a verdict's case is, if it has a p-value."""
+    if not isinstance(p_value, float):
         return ""
     return f"In calibration, {how_often(p_value)} ordinary errors gave a case as strong."
 

@@ -68,12 +68,6 @@ def test_first_page_says_whose_score_rests_on_resemblance(case):
     assert set(is_raised.values()) == {True, False}
 
 
-def test_p_value_of_one_is_not_given_as_a_frequency(case):
-    findings = read_findings(case / "findings.jsonl")
-    verdict = Verdict(verdict="inconclusive", evidence=findings.verdict.evidence | {"p_value": 1.0})
-    assert not [text for text in told(findings.extended([verdict])) if "100% of" in text]
-
-
 def test_alerts_are_leads(blank):
     alert = Alert(client="17", kind="free-rider", rounds=[6, 7, 9], p_value=0.001, reason="It sent back the model.")
     findings = blank.then("screen", {}, [alert.model_copy(update={"evidence": {"like": "partner-x"}})])
