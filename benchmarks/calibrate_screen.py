@@ -16,8 +16,8 @@ from flaudit.methods.screening.signs import SIGNS
 from flaudit.support.records import rounded
 
 _CLASSES = ("", "flipped-labels", "sign-flip", "scaling", "backdoor")
-_PRIORS = (0.0, 1.0, 0.5, 0.0, 0.0)  # Log-odds. They even out how far clean logs get in each class.
-_FOLDS, _WIDTH, _STEPS, _BATCH, _NOISE = 4, 64, 1500, 512, 0.28
+_PRIORS = (0.0, 0.8, 0.5, -0.5, 0.0)  # Log-odds. They even out how far clean logs get in each class.
+_FOLDS, _WIDTH, _STEPS, _BATCH, _NOISE = 4, 64, 2400, 384, 0.22
 
 
 def _scales(names: list[str], contrasts: list[Contrasts]) -> dict[str, tuple[float, float, float]]:
@@ -45,7 +45,7 @@ def _trained(judge: Judge, inputs: torch.Tensor, classes: torch.Tensor, weights:
     layers = torch.nn.Linear(inputs.shape[1], _WIDTH), torch.nn.Linear(_WIDTH, len(_CLASSES))
     network, chances = torch.nn.Sequential(layers[0], torch.nn.ReLU(), layers[1]), weights
     groups = [{"params": [one.weight for one in layers]}, {"params": [one.bias for one in layers], "weight_decay": 0}]
-    optimiser = torch.optim.AdamW(groups, 0.01, (0.9, 0.99), weight_decay=0.3, fused=True)
+    optimiser = torch.optim.AdamW(groups, 0.01, (0.9, 0.99), weight_decay=0.15, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, _STEPS)
     noise = _NOISE * torch.randn(16 * _BATCH, inputs.shape[1])
     for steps in (_STEPS // 4, _STEPS // 4, _STEPS // 2):
@@ -65,11 +65,12 @@ def _trained(judge: Judge, inputs: torch.Tensor, classes: torch.Tensor, weights:
 
 
 def _fitted(judge: Judge, tops: dict[str, list[dict[str, np.ndarray]]]) -> Calibration:
-    """A sign's rare score is that of the family in which it is most misleading."""
+    """A sign's rare score is that of its worst family. Cheats clear the direct signs by far, so those get little alpha."""
 
     def tail(name: str) -> tuple[float, float]:
         scores = [[max(log[name].max(), -5.0) for log in logs] for logs in tops.values()]
-        return rounded(np.quantile(np.concatenate(scores), 0.9)), rounded(max(np.quantile(one, 0.99) for one in scores))
+        rare = max(np.quantile(one, 0.99 if name == "poison" else 0.998) for one in scores)
+        return rounded(np.quantile(np.concatenate(scores), 0.9)), rounded(rare)
 
     scales = Calibration(judge=judge, tails={name: tail(name) for name in SIGNS}, nulls={})
 
@@ -99,7 +100,8 @@ def calibrate(archive: Archive) -> Calibration:
         if not lesson.attack:
             poison = np.logaddexp.reduce(judges[fold].log_odds(shown), axis=1, dtype=np.float64)
             log["poison"] = np.where(np.isfinite(log["traits"][:, 0]), poison, np.nan)
-            tops[lesson.family].append({name: sign.scores(log[name], log["spells"]) for name, sign in SIGNS.items()})
+            family = lesson.family.replace("odd sites", "test bed")  # Too few for a null of their own.
+            tops[family].append({name: sign.scores(log[name], log["spells"]) for name, sign in SIGNS.items()})
     return _fitted(final, tops)
 
 

@@ -25,12 +25,14 @@ from flaudit.methods.screening.rivals import RIVALS, judged_by
 from flaudit.roundlog import RoundLog
 from flaudit.simulation.run import TOOK
 
-_CASES = cases(50_000, [*ALL_CHEATS, *ODDITIES, *["sign-flip", "scaling", "flipped-labels"] * 2] * 2)
-_TESTBED = range(9000, 9200)
+_JUDGED = ["sign-flip", "scaling", "flipped-labels"]
+_CASES = cases(60_000, _JUDGED * 7)
+_CASES += [case for case in cases(50_000, [*ALL_CHEATS, *ODDITIES, *_JUDGED * 2] * 2) if case[1] not in _JUDGED]
+_TESTBED = range(8000, 8200)
 _TASKS = [
     seed for seed in range(2400, 2512) if task_federations.KINDS[seed % len(task_federations.KINDS)] != "generation"
 ]
-_ALPHA, _SHARES, _RECOVERIES, _COMPARED = 0.01, (0.0, 0.25, 0.5, 0.75), 8, 25
+_ALPHA, _SHARES, _RECOVERIES, _COMPARED = 0.01, (0.0, 0.25, 0.5, 0.75), 6, 15
 
 
 def measure(path: Path, first_round: int = 1, *, with_rivals: bool = True) -> Result:

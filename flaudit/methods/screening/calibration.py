@@ -22,7 +22,7 @@ class Calibration(Record):
 
     judge: Judge
     tails: dict[str, tuple[float, float]]
-    """For each sign, the scores that one clean log in 10 and one in 100 reached. They are surprises 1 and 2."""
+    """For each sign, a score that one clean log in 10 reached, and a rare one. They are surprises 1 and 2."""
     nulls: dict[str, tuple[float, ...]]
     """For each family, the highest surprise of each clean log, ascending. A judge that had not seen it scored it."""
     version: str = ""

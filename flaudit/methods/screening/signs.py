@@ -119,7 +119,7 @@ class Sign(NamedTuple):
 SIGNS = {
     "hollowness": Sign(attrgetter("hollowness"), 0.5, 0.5, 0.4, 0.5),
     "inflation": Sign(attrgetter("inflation"), 1.0, 0.3, 0.9, 0.5),
-    "poison": Sign(attrgetter("poison"), 0.7, 0.4, 2.3, 0.0),
+    "poison": Sign(attrgetter("poison"), 0.4, 0.4, 2.6, 0.0),
 }
 
 
