@@ -65,7 +65,7 @@ def _trained(judge: Judge, inputs: torch.Tensor, classes: torch.Tensor, weights:
 
 
 def _fitted(judge: Judge, tops: dict[str, list[dict[str, np.ndarray]]]) -> Calibration:
-    """A sign's rare score is that of its worst family. Cheats clear the direct signs by far, so those get little alpha."""
+    """A sign's rare score is that of its worst family. Cheats pass the direct signs by far, so those need less."""
 
     def tail(name: str) -> tuple[float, float]:
         scores = [[max(log[name].max(), -5.0) for log in logs] for logs in tops.values()]

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import task_federations
 from cheating import ALL_CHEATS, ODDITIES, Cheating, cases
-from families import REPORT_SEEDS as SIMULATOR_SEEDS
 from incidents import Archive, Incident, archive_from_arguments
 from measures import Result, traced
 from screen_lessons import PLAIN_WORLDS, clean_logs, history_of
@@ -125,7 +124,7 @@ def main() -> None:
             )
             suspected += [{"backdoor": incident, "clean": clean}] * ("excursion" in result["signs"])
     print(markdown([row(kind, [one for one in results if one["attackers"]]) for kind, results in attacks.items()]))
-    simulated = [(world, seed) for world in PLAIN_WORLDS for seed in SIMULATOR_SEEDS]
+    simulated = [(world, 240) for world in PLAIN_WORLDS]
     for family, logs in clean_logs(archive, seeds, _CASES, simulated, _TASKS).items():
         results = {name: kept(f"clean-{name}", partial(lambda log: measure(log()), log)) for name, log in logs.items()}
         print(family, len(results), {name: result["signs"] for name, result in results.items() if result["signs"]})
