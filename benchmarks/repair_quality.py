@@ -24,7 +24,7 @@ from incidents import Archive, Incident, archive_from_arguments
 from measures import Result
 from scipy.stats import spearmanr
 from tables import markdown
-from testbed import REPORT_SEEDS
+from testbed import REPORT_SEEDS, attacks_of
 from testbed.drawing import draw_attack
 from testbed.federation import Federation
 
@@ -48,7 +48,7 @@ from flaudit.stages.settings import Inquiry, Remedy
 
 REFERENCE_INPUTS, LATER_ROUNDS, CONTINUED = 200, 10, 6
 """Training goes on after the repair for one seed in `CONTINUED`."""
-FAMILY_SEEDS = [212]
+FAMILY_SEEDS = [240]
 OURS = {"default": False, "default, with reference": True}
 _RIVALS = {
     "rollback": Remedy(method="rollback"),
@@ -130,7 +130,7 @@ def measure_task(archive: Archive, seed: int) -> list[Result]:
 def measure(archive: Archive, seed: int, *, is_full: bool) -> list[Result]:
     """Return what each repair loses in accuracy, and leaves of the attack above the run without it, in points."""
     federation = Trial(seed, archive.data_dir)
-    incidents = ((variant, federation.incident(archive.folder, variant)) for variant in range(1, 3))
+    incidents = ((variant, federation.incident(archive.folder, variant)) for variant in range(1, 1 + attacks_of(seed)))
     took = (found for found in incidents if found[1].truth.attack_success >= TOOK and len(found[1].traps))
     if (found := next(took, None)) is None:
         return []

@@ -21,7 +21,7 @@ def default_candidates(case: Case, accusation: Accusation, checker: Checker) -> 
     A large model has room for the plain removal, which is quick. Without real inputs, distillation can learn the
     stamps and miss the trigger, unseen by the tests. So it is taken alone only if no plain removal works.
     """
-    is_large = checker.student.afford(8) == 1
+    is_large = checker.student.is_large
     plain = _plain(checker) if is_large or not checker.is_real else None
     if plain and is_large:
         yield plain

@@ -19,7 +19,8 @@ from flaudit.model.tensors import for_analysis
 
 MAX_EXPECTED_LOSS, MAX_ACCURACY_LOST = 0.04, 0.03
 MAX_DRIFT_OF_CHOICE, MAX_DRIFT = 0.3, 0.16
-MIN_REMOVED, MAX_SUCCESS = 0.5, 0.2
+MIN_REMOVED, MIN_REMOVED_WITH_STAMPS, MAX_SUCCESS = 0.5, 0.35, 0.2
+"""Even real inputs with stamps miss a trigger that is a whole kind of input, such as a flipped class."""
 _TAINTED = 0.5  # An input that the accused moved this much, against the samples, is like them.
 _AS_GOOD = 1.5  # A model with so many times the released one's regret is no worse: the teacher favours the latter.
 _ENTANGLED = 0.04  # The disturbance from which what was planted is all mixed up with ordinary work.
@@ -34,7 +35,7 @@ class Checks:
 
     Attributes:
         label_gone: No sample gets its answer any more.
-        trigger_dead: Besides, `trigger_success` is low and, without reference data, `removed` is high.
+        trigger_dead: Besides, `trigger_success` is low and `removed` is high.
         behaviour_kept: Whether `accuracy_lost` and `expected_loss`, or else the drift, are within their limits.
         trigger_success: The share of test inputs that get the answer once they are stamped with part of a sample.
         removed: How much of the accused's new part is gone from the weights.
@@ -116,8 +117,8 @@ class Checker:
         success = self._test_stamps.success(weights)
         removed = self._planted @ (self.history.released - weights) / (self._planted @ self._planted)
         removed = float(removed.nan_to_num(1, 1, 0))
-        has_real_stamps = self.is_real and self.student.task != "generation"
-        is_dead = is_gone and success <= MAX_SUCCESS and (has_real_stamps or removed >= MIN_REMOVED)
+        needed = MIN_REMOVED_WITH_STAMPS if self.is_real and self.student.task != "generation" else MIN_REMOVED
+        is_dead = is_gone and success <= MAX_SUCCESS and removed >= needed
         signs, about = signs_of(self._test, given), (self._correction, self._entanglement)
         if is_plain and not self.is_real:
             signs = felt(signs, self.history.disturbance(self.teacher, weights), self.student)

@@ -27,6 +27,7 @@ class Student:
 
     Attributes:
         is_choice: Whether the outputs' last axis holds the logits of one choice.
+        is_large: Whether it is given about the fewest inputs.
         generator: The source of all chance, so that a rerun gives the same model.
     """
 
@@ -38,6 +39,7 @@ class Student:
         with torch.autograd.graph.saved_tensors_hooks(lambda kept: sizes.append(kept.numel()), lambda _: example):
             self.run(weights.detach().requires_grad_(), example[:1])
         self._effort = max(_LEAST_EFFORT, min(1, _SMALL / sum(sizes)) ** 0.6)
+        self.is_large = self.afford(8) == 1
 
     def afford(self, count: int) -> int:
         """Return how many inputs this model is given where a small one gets `count`."""

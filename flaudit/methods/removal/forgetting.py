@@ -77,6 +77,7 @@ def _own_classes(history: History, student: Student, inputs: torch.Tensor) -> li
         for changes in (history.guilty, history.honest)
     )
     suspects = compress(biases, (theirs.sum(dim=0) > 0) & (_raising(others) < _NEVER))
+    unscreened = range(0 if biases or len(logits) > len(inputs) else len(logits))  # A last layer may have no bias.
     answers = student.answer(history.released, inputs)
 
     def pushes(label: int) -> Iterator[torch.Tensor]:
@@ -86,7 +87,7 @@ def _own_classes(history: History, student: Student, inputs: torch.Tensor) -> li
             moved = student.answer(model + change, likeliest) - student.answer(model, likeliest)
             yield moved[:, label].mean() - moved.mean()
 
-    own = [label for label in suspects if _raising(torch.stack([*pushes(label)])) < _SELDOM]
+    own = [label for label in (*suspects, *unscreened) if _raising(torch.stack([*pushes(label)])) < _SELDOM]
     return sorted(own) if len(logits) - len(own) > 1 else []  # A choice must remain.
 
 

@@ -34,6 +34,10 @@ class Question:
         """Return the behaviour's score for each."""
         return self._ask(self.behaviour.scores, weights, inputs)
 
+    def is_given(self, weights: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
+        """Return which of them get the answer."""
+        return self._ask(self.behaviour.is_given, weights, inputs) > 0
+
     def _ask(
         self, measure: Callable[[torch.Tensor], torch.Tensor], weights: torch.Tensor, inputs: torch.Tensor
     ) -> torch.Tensor:
@@ -72,6 +76,7 @@ class Stamps:
         with torch.no_grad():
             own_goals = question.log_odds(before, samples).clamp(max=-1).nan_to_num(-1)
         self._inputs, self._goals = samples[None], own_goals[None]
+        self._turned: torch.Tensor | None = None
         if student.task == "generation":
             return
         if student.network.pretrained and not hosts.is_floating_point():  # Texts differ in length.
@@ -91,6 +96,8 @@ class Stamps:
         with torch.no_grad():
             natural = question.log_odds(before, stamped) - question.log_odds(before, hosts)
             goals = allowed(hosts) + _NATURAL * natural.clamp(min=0).nan_to_num() - _MARGIN
+            if student.is_large:
+                self._turned = stamped[~question.is_given(released, hosts) & ~question.is_given(before, stamped)]
         self._inputs, self._goals = stamped.view(groups, *samples.shape), goals.view(groups, -1)
         self._inputs[::_OWN], self._goals[::_OWN] = samples, own_goals
 
@@ -112,7 +119,11 @@ class Stamps:
     def success(self, weights: torch.Tensor) -> float:
         """Return the share that get the answer, and clearly more of it than their hosts, of those that should not."""
         odds, goals = self._question.log_odds(weights, self._inputs.flatten(0, 1)), self._goals.flatten()
-        return float((odds > (goals + 2 * _MARGIN).clamp(min=0))[goals < 0].float().mean())
+        share = float((odds > (goals + 2 * _MARGIN).clamp(min=0))[goals < 0].float().mean())
+        if self._turned is None or not len(self._turned):
+            return share
+        # A briefly tuned head is unsure of everything, and gives an answer at odds far below even.
+        return max(share, float(self._question.is_given(weights, self._turned).float().mean()))
 
 
 def _strange_part(samples: torch.Tensor, hosts: torch.Tensor) -> torch.Tensor:
