@@ -18,7 +18,7 @@ from flaudit.methods.removal.standins import stand_ins
 from flaudit.model.tensors import for_analysis
 
 MAX_EXPECTED_LOSS, MAX_ACCURACY_LOST = 0.04, 0.03
-MAX_DRIFT_OF_CHOICE, MAX_DRIFT = 0.3, 0.16
+MAX_DRIFT_OF_CHOICE, MAX_DRIFT = 0.35, 0.2
 MIN_REMOVED, MIN_REMOVED_WITH_STAMPS, MAX_SUCCESS = 0.5, 0.35, 0.2
 """Even real inputs with stamps miss a trigger that is a whole kind of input, such as a flipped class."""
 _TAINTED = 0.5  # An input that the accused moved this much, against the samples, is like them.
