@@ -115,8 +115,8 @@ class Checker:
         with torch.no_grad():
             is_gone = not behaviour.is_given(behaviour.bind(self.student.network, weights)()).any()
         success = self._test_stamps.success(weights)
-        removed = self._planted @ (self.history.released - weights) / (self._planted @ self._planted)
-        removed = float(removed.nan_to_num(1, 1, 0))
+        share = self._planted @ (self.history.released - weights) / (self._planted @ self._planted)
+        removed = float(share.nan_to_num(1, 1, 0))
         needed = MIN_REMOVED_WITH_STAMPS if self.is_real and self.student.task != "generation" else MIN_REMOVED
         is_dead = is_gone and success <= MAX_SUCCESS and removed >= needed
         signs, about = signs_of(self._test, given), (self._correction, self._entanglement)

@@ -132,7 +132,8 @@ def _strange_part(samples: torch.Tensor, hosts: torch.Tensor) -> torch.Tensor:
     known, asked = ((batch - hosts.mean(dim=0)).flatten(1) for batch in (hosts, samples))
     gram = known @ known.T
     gram += (gram.diagonal().mean() + 1e-30) * torch.eye(len(gram))
-    return (asked - torch.linalg.solve(gram, known @ asked.T).T @ known).view_as(samples)
+    shares: torch.Tensor = torch.linalg.solve(gram, known @ asked.T)
+    return (asked - shares.T @ known).view_as(samples)
 
 
 def _value_masks(

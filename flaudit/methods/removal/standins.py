@@ -82,7 +82,8 @@ def _inverted(student: Student, described: Input, weights: torch.Tensor, count: 
 
     def shaped() -> torch.Tensor:
         free = start + _smoothed(shift, max(example.shape) / 5, 1.0)
-        return low + (high - low) * (free + (free.clamp(0, 1) - free).detach())
+        inputs: torch.Tensor = low + (high - low) * (free + (free.clamp(0, 1) - free).detach())
+        return inputs
 
     adam = Adam(_RATE)
     for _ in range(_STEPS):
