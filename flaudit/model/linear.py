@@ -21,7 +21,7 @@ def speed_up_linear_layers(module: nn.Module) -> None:
 
 
 def _product(layer: Any, is_transposed: bool, inputs: torch.Tensor) -> torch.Tensor:
-    if torch.is_autocast_enabled("cpu"):  # Sixteen bits go to oneDNN anyway.
+    if torch.is_autocast_enabled("cpu") or inputs.ndim < 2:  # Sixteen bits go to oneDNN anyway; it takes no vector.
         outputs: torch.Tensor = type(layer).forward(layer, inputs)
         return outputs
     weight = layer.weight.T if is_transposed else layer.weight

@@ -24,3 +24,10 @@ def test_wide_layers_keep_their_outputs_and_gradients(is_frozen, is_coarse):
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         results.append([outputs, *torch.autograd.grad(outputs.square().sum(), [inputs, *trained])])
     torch.testing.assert_close(*results, rtol=0, atol=0.02 if is_coarse else 1e-5)
+
+
+def test_wide_layer_takes_a_single_vector():
+    layer, vector = nn.Linear(512, 512), torch.ones(512)
+    expected = layer(vector)
+    speed_up_linear_layers(layer)
+    torch.testing.assert_close(layer(vector), expected)
