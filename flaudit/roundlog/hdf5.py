@@ -19,7 +19,7 @@ from flaudit.roundlog.container import SALVAGE_ADVICE, check_record_size, file_i
 from flaudit.roundlog.schema import Array
 
 _STAND_INS = {"bfloat16": "<u2", "bool": "u1"}  # HDF5 has no portable form of either.
-_CACHED_A_ROUND, _MAX_CACHE = 32, 2**26  # Bytes.
+_MIN_CACHE, _CACHED_A_ROUND, _MAX_CACHE = 2**18, 32, 2**26  # Bytes.
 _REMEMBERED = 4096  # Arrays whose place is kept, so that a short log is searched only once.
 
 
@@ -105,9 +105,8 @@ class Hdf5Source:
     def _fit_cache(self) -> None:
         """The library's cache takes 14 times its nominal size. It must hold the names in any one group."""
         cache = self._file.id.get_mdc_config()
-        cache.max_size = min(
-            _MAX_CACHE, cache.initial_size + _CACHED_A_ROUND * self._rounds + self._longest_record // 2
-        )
+        size = min(_MAX_CACHE, _MIN_CACHE + _CACHED_A_ROUND * self._rounds + self._longest_record // 2)
+        cache.set_initial_size, cache.initial_size, cache.min_size, cache.max_size = True, size, size, size
         self._file.id.set_mdc_config(cache)
 
     def _open(self, name: str) -> Any:

@@ -1,13 +1,15 @@
 """A log's round records in little memory. As objects, those of a long log would take gigabytes."""
 
 import math
+import tempfile
 import threading
+import weakref
 import zlib
 from array import array
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping
-from functools import lru_cache
-from typing import NamedTuple
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import IO, NamedTuple
 
 from flaudit.roundlog.schema import Round
 
@@ -34,17 +36,20 @@ class Sender(NamedTuple):
 
 
 class Rounds(Mapping[int, Round]):
-    """Checked records by number, in order. Past the first few megabytes they are compressed, and parsed on demand.
+    """Checked records by number, in order. Those of a long log wait in a nameless file, and are parsed on demand.
 
-    So go through them in order: each thread remembers only the last few.
+    So go through them in order: each thread remembers only the last few. The file holds the very bytes that were
+    checked, which the log may no longer do.
 
     Attributes:
         outlines: By number. They cost no parsing.
     """
 
     def __init__(self) -> None:
-        self._records: dict[int, Round | bytes] = {}
-        self._size, self._local = 0, threading.local()
+        self._parsed: dict[int, Round] = {}
+        self._size, self._local, self._lock = 0, threading.local(), threading.Lock()
+        self._packed, self._offsets = tempfile.SpooledTemporaryFile(_PARSED_BYTES), array("q", [0])  # noqa: SIM115
+        weakref.finalize(self, self._packed.close)
         self.outlines: dict[int, Outline] = {}
         self._distinct: dict[Outline, Outline] = {}  # Rounds that are alike share one.
         self._numbers, self._stored_before, self._positions = array("q"), array("q", [0]), array("i")
@@ -53,9 +58,12 @@ class Rounds(Mapping[int, Round]):
         self._weights, self._claims = array("d"), array("d")
 
     def add(self, record: Round, raw: bytes) -> None:
-        """Append a record, which was parsed from these bytes."""
+        """Append a record, which was parsed from these bytes. All are added before any is read."""
         self._size += len(raw)
-        self._records[record.round] = record if self._size <= _PARSED_BYTES else zlib.compress(raw, 1)
+        self._offsets.append(self._offsets[-1] + self._packed.write(zlib.compress(raw, 1)))
+        self._parsed[record.round] = record
+        if self._size > _PARSED_BYTES:
+            self._parsed.clear()
         sampled = None if record.participants is None else len(record.participants)
         updates = record.updates
         outline = Outline(sampled, len(updates), record.has_all_updates, bool(record.gap))
@@ -86,19 +94,25 @@ class Rounds(Mapping[int, Round]):
             index = end
 
     def __getitem__(self, number: int) -> Round:
-        held = self._records[number]
-        if not isinstance(held, bytes):
-            return held
+        if self._parsed or number not in self.outlines:
+            return self._parsed[number]
         if not hasattr(self._local, "parsed"):
-            self._local.parsed = lru_cache(_RECENT)(lambda packed: Round.from_json(zlib.decompress(packed)))
-        record: Round = self._local.parsed(held)
+            self._local.parsed = lru_cache(_RECENT)(partial(_unpacked, self._packed, self._offsets, self._lock))
+        record: Round = self._local.parsed(bisect_left(self._numbers, number))
         return record
 
     def __contains__(self, number: object) -> bool:
-        return number in self._records
+        return number in self.outlines
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._records)
+        return iter(self.outlines)
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len(self.outlines)
+
+
+def _unpacked(file: IO[bytes], offsets: Sequence[int], lock: threading.Lock, at: int) -> Round:
+    with lock:
+        file.seek(offsets[at])
+        packed = file.read(offsets[at + 1] - offsets[at])
+    return Round.from_json(zlib.decompress(packed))

@@ -97,9 +97,10 @@ class RowFile:
             written = os.pwrite(self._file.fileno(), pending, offset)
             pending, offset = pending[written:], offset + written
 
-    def _checksums(self, rows: Rows, start: int) -> list[int]:
+    def _checksums(self, rows: Rows, start: int) -> Rows:
         covered = rows.view(np.uint8).reshape(len(rows), -1)[:, : self._covered]
-        return [zlib.crc32(row, zlib.crc32(f"{self._name} {at}".encode())) | 1 for at, row in enumerate(covered, start)]
+        sums = (zlib.crc32(row, zlib.crc32(f"{self._name} {at}".encode())) | 1 for at, row in enumerate(covered, start))
+        return np.fromiter(sums, np.uint32, len(rows))
 
 
 def _make_room(kept: Path, size: int) -> None:

@@ -14,7 +14,7 @@ from flaudit.scan.rows import Scan, parts_of, stretches_of
 @pytest.mark.parametrize("seed", range(5))
 def test_every_way_to_an_updates_row_agrees(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "_PART_ROWS", 3)
-    monkeypatch.setattr(rounds, "_PARSED_BYTES", 0)
+    monkeypatch.setattr(rounds, "_PARSED_BYTES", 1)
     rng, model = np.random.default_rng(seed), State(np.zeros(2, np.float32), np.zeros(0, np.int64))
     preamble = Preamble.without_module([Tensor(name="w", shape=(2,), dtype="float32")], Aggregation(), {})
     numbers, stored = (5 + np.cumsum(rng.integers(1, 3, 20))).tolist(), []

@@ -2,12 +2,13 @@
 
 import tracemalloc
 
+import pytest
 from timing.logs import MANY
 
 from flaudit.findings import dump_findings, packing, read_findings
 from flaudit.report.investigation import investigate
 from flaudit.report.settings import Audit
-from flaudit.roundlog import rounds
+from flaudit.roundlog import RoundLog, rounds
 from flaudit.scan import filling, tasks
 from flaudit.stages.attribution import attribute
 from flaudit.stages.settings import Inquiry
@@ -22,11 +23,23 @@ def test_packing_changes_no_output(evidence, tmp_path, monkeypatch):
         return {path.name: path.read_bytes() for path in (tmp_path / "case").iterdir()}
 
     expected = outputs("first")
-    monkeypatch.setattr(rounds, "_PARSED_BYTES", 0)
+    monkeypatch.setattr(rounds, "_PARSED_BYTES", 1)
     monkeypatch.setattr(packing, "_LINES", 7)
     monkeypatch.setattr(tasks, "_QUEUED", 5)
     monkeypatch.setattr(filling, "_TASKS", 8)
     assert outputs("second") == expected
+
+
+def test_records_that_left_memory_are_those_that_were_checked(tmp_path, monkeypatch):
+    path, _ = MANY._replace(rounds=12).made_in(tmp_path)
+    with RoundLog(path) as log:
+        expected = dict(log.rounds)
+    monkeypatch.setattr(rounds, "_PARSED_BYTES", 5000)
+    with RoundLog(path) as log:
+        path.write_bytes(b"")
+        assert {number: log.rounds[number] for number in reversed(expected)} == expected
+        with pytest.raises(KeyError):
+            log.rounds[-1]
 
 
 def test_an_update_takes_less_than_a_kilobyte(tmp_path, monkeypatch):
@@ -39,7 +52,7 @@ def test_an_update_takes_less_than_a_kilobyte(tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
 
-    monkeypatch.setattr(rounds, "_PARSED_BYTES", 0)
+    monkeypatch.setattr(rounds, "_PARSED_BYTES", 1)
     monkeypatch.setattr(packing, "_LINES", 100)
     monkeypatch.setattr(tasks, "_QUEUED", 10)
     monkeypatch.setattr("flaudit.roundlog.hdf5._REMEMBERED", 100)
