@@ -26,6 +26,7 @@ from flaudit.evaluation.evaluate import precision_recall_f1
 from flaudit.methods.influence import calibration
 from flaudit.methods.influence.calibration import Calibration, Formula, Scale
 from flaudit.methods.influence.statistic import Measurements
+from flaudit.methods.influence.verdict import DOUBT
 from flaudit.simulation.run import TOOK
 from flaudit.stages.settings import DEFAULT_ALPHA
 from flaudit.support.outputs import write_whole
@@ -101,8 +102,10 @@ def _other_tasks(archive: Archive, seeds: Iterable[int]) -> Iterator[tuple[Incid
 def fit(tuning: Sequence[Example], held_out: Sequence[Example]) -> Scale:
     """Fit the formula on the tuning runs, and take the p-values from the held-out ones."""
     formula = Formula(exponents=fit_exponents(tuning), dating=(0, 0))
-    bar = scale_of(formula, [example for example in held_out if not example.attackers.any()]).threshold(DEFAULT_ALPHA)
-    strong = [example for example in tuning if formula.strengths(example.measured).max() > bar]
+    errors = [example for example in tuning if not example.attackers.any()]
+    formula = formula.model_copy(update={"ceiling": scale_of(formula, errors).threshold(DOUBT / 2)})
+    bar = scale_of(formula, errors).threshold(DEFAULT_ALPHA)
+    strong = [example for example in tuning if formula.scores(example.measured).max() > bar]
     rules = [
         formula.model_copy(update={"dating": tuple(np.round(rule, 2).tolist())}) for rule in product(*_DATING_GRID)
     ]
@@ -131,8 +134,7 @@ def scale_of(formula: Formula, examples: Sequence[Example]) -> Scale:
     """Return the highest innocent score of each example."""
     nulls: dict[str, list[float]] = {}
     for example in examples:
-        leader = int(formula.strengths(example.measured).argmax())
-        if not (example.attackers.all() or example.measured.is_sole_source(leader)):
+        if not example.attackers.all():
             highest = formula.scores(example.measured)[~example.attackers].max()
             nulls.setdefault("attacked" if example.attackers.any() else "clean", []).append(float(f"{highest:.3g}"))
     ordered = {name: sorted(scores) for name, scores in nulls.items()}

@@ -3,9 +3,9 @@
 They guard against a method that knows only one simulator. A seed gives a federation, its clean run and its attacks.
 """
 
-TUNING_SEEDS = [*range(6000, 6220), *range(7000, 7220), *range(8000, 8200)]
+TUNING_SEEDS = [*range(6000, 6220), *range(8000, 8200)]
 """The method was designed, and its constants are fitted, on these."""
-CALIBRATION_SEEDS = range(10000, 10560)
+CALIBRATION_SEEDS = range(10000, 10800)
 """Its p-values come from these."""
 REPORT_SEEDS = range(9000, 9200)
 """The published figures come from these, and nothing else looks at them."""

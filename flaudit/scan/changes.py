@@ -14,6 +14,8 @@ Numbers = NDArray[np.float64]
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 _Entry = tuple[int, int, int, int, float]
+_COPY, _CHECKED = 0.98, 1024
+"""The cosine from which an update is a copy, and how many of the most influential are checked for that."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Changes:
         rows: Each change's row in the scan.
         rounds: Its round; for a step, the last one.
         senders: Its sender's place among the clients. All steps have sender 0.
-        earlier_rows: For a step, the row of the step before it.
-        repeats: The share of that earlier step that the server's momentum repeated in this one.
+        earlier_rows: For a step, or an update that copies one, the row of the step before it.
+        repeats: The share of that earlier step that the server's momentum, or the copy, repeats.
             That part is left out, so that an attack does not implicate later rounds.
     """
 
@@ -63,7 +65,7 @@ class Changes:
 
 
 def updates_of(scan: Scan) -> Changes:
-    """Return the stored updates."""
+    """Return the stored updates. A copy of the step before only passes on what others taught, which is left out."""
     usable = _is_usable(scan)
     senders: dict[str, int] = {}
 
@@ -72,7 +74,22 @@ def updates_of(scan: Scan) -> Changes:
             if usable[row]:
                 yield row, number, senders.setdefault(sender.client, len(senders)), row, 0.0
 
-    return _changes(scan, entries(), senders)
+    return _without_copies(_changes(scan, entries(), senders), usable)
+
+
+def _without_copies(updates: Changes, usable: Mask) -> Changes:
+    scan = updates.scan
+    steps, ends = np.array([(stretch.row, stretch.after) for stretch in scan.stretches]).T
+    with np.errstate(over="ignore", invalid="ignore"):
+        places = np.argsort(-scan.answers["influence"].sum(axis=1)[updates.rows], kind="stable")[:_CHECKED]
+        earlier = steps[np.searchsorted(ends, updates.rounds[places]) - 1]
+        own, step = scan.rows[updates.rows[places]], scan.rows[earlier]
+        cosines = np.vecdot(own["sketch"], step["sketch"])
+        cosines /= np.linalg.norm(own["sketch"], axis=1) * np.linalg.norm(step["sketch"], axis=1)
+    copies = usable[earlier] & (cosines > _COPY)
+    updates.earlier_rows[places[copies]] = earlier[copies]
+    updates.repeats[places[copies]] = cosines[copies] * own["norm"][copies] / step["norm"][copies]
+    return updates
 
 
 def steps_of(scan: Scan) -> Changes:

@@ -40,9 +40,10 @@ def answer_type(log: RoundLog) -> np.dtype[Any]:
 
     The first five fields describe the model that a step leads to. An update's `score` is that of its sender's own
     model, if that was run. A surveyed change has its first-order `effect` on the log-odds. The `influence` of each
-    layer and the `resemblance` are for the method to define. The first row identifies the architecture by its gradient.
+    layer, the `resemblance` and the first row's `chance` are for the method to define.
+    The first row identifies the architecture by its gradient.
     """
-    names = ("score", "log_odds", "cosine", "euclidean", "jensen_shannon", "effect", "resemblance")
+    names = ("score", "log_odds", "cosine", "euclidean", "jensen_shannon", "effect", "resemblance", "chance")
     influence = "influence", "<f4", (len(layers_of(log.layout)),)
     return np.dtype([*((name, "<f8") for name in names), influence, ("progress", "<u4"), ("checksum", "<u4")])
 

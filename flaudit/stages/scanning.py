@@ -81,7 +81,9 @@ class Scanning:
         layout = asked[0][0].network.unflattened
         room = 0 if is_control else _GRADIENT_VALUES // max(MOMENTS, log.layout.size) or 1
         methods = [
-            Directions(Scan(log, survey, self._sizes.rows, file.rows), layout, inquiry.threads, has_room=at < room)
+            Directions(
+                Scan(log, survey, self._sizes.rows, file.rows), file, layout, inquiry.threads, has_room=at < room
+            )
             for at, (_, file) in enumerate(asked)
         ]
         questions = [Question(*pair, method.whitened) for pair, method in zip(asked, methods, strict=True)]
@@ -98,7 +100,7 @@ class Scanning:
             )
         for (_, file), method in zip(asked, methods, strict=True):
             if not (is_control or file.has(slice(0, 1), COMPARED)):
-                method.add_resemblance(file, self.scan_in(file))
+                method.add_resemblance(self.scan_in(file))
 
     def hash_ahead(self) -> None:
         """Loading torch keeps one CPU busy for a second or two. The others can hash meanwhile."""

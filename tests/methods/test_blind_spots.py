@@ -109,6 +109,19 @@ def test_attacker_who_poisons_every_round_without_a_boost_is_named(tmp_path):
         assert findings.flagged_clients == ["0"]
 
 
+def test_free_rider_who_resends_the_last_step_is_no_accomplice(tmp_path):
+    seen = []
+
+    def work(site, client, number, inputs, labels):
+        if client != 1:
+            return poisoning(site, client, number, inputs, labels, first=12)
+        seen.append(copy.deepcopy(site.state_dict()))
+        return site.load_state_dict({name: 2 * now - seen[-2:][0][name] for name, now in seen[-1].items()})
+
+    for findings in judged(tmp_path, perceptron(), work, 1.0, clients=5, rounds=30):
+        assert findings.flagged_clients == ["0"]
+
+
 def test_flat_vectors_are_traced_by_the_layers_of_the_factory(tmp_path):
     work = partial(poisoning, first=4)
     for findings in judged(tmp_path, perceptron(), work, 1.0, clients=10, rounds=30, is_flat=True):

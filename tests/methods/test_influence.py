@@ -164,7 +164,7 @@ def measurements(*, attacks=True, noise=1.0, late_resemblance=0.0, seed=0):
         late = (senders == OTHER) & (rounds > 26)
         influence[late], resemblance[late] = 3, late_resemblance
     odds = np.where(np.arange(ROUNDS + 1) < 14, -3.0, 3.0)
-    return Measurements(rounds, senders, lengths, influence, resemblance / lengths, np.arange(ROUNDS + 1), odds)
+    return Measurements(rounds, senders, lengths, influence, resemblance / lengths, np.arange(ROUNDS + 1), odds, 0.87)
 
 
 def accused(measured):
@@ -177,6 +177,22 @@ def test_client_who_adds_noise_is_not_accused(noise):
     for seed in range(10):
         assert accused(measurements(attacks=False, noise=noise, seed=seed)) == set()
         assert OTHER not in accused(measurements(noise=noise, seed=seed))
+
+
+@pytest.mark.parametrize("attacks", [False, True])
+def test_client_who_sends_noise_now_and_then_is_not_accused(attacks):
+    measured = measurements(attacks=attacks)
+    faults = (measured.senders == OTHER) & np.isin(measured.rounds, [12, 19, 26])
+    measured.lengths[faults], measured.influence[faults] = 200, 200 * 0.5  # Noise gives that one time in twenty.
+    assert accused(measured) == ({ATTACKER} if attacks else set())
+
+
+def test_clients_who_all_repeat_an_attack_in_later_rounds_are_not_accused():
+    measured = measurements()
+    echoes = np.isin(measured.rounds, [15, 16, 18, 21])
+    measured.influence[echoes] += 10
+    measured.resemblance[echoes] += 50
+    assert accused(measured) == {ATTACKER}
 
 
 def test_attackers_shots_are_dated():
@@ -208,8 +224,7 @@ def taught_from(first, *, length=1.0, may_be_right=True):
     own = (measured.senders == OTHER) & (measured.rounds >= first)
     measured.influence[own], measured.lengths[own] = 40, length
     odds = np.interp(measured.stored, [first - 1, ROUNDS], [-6, 8])
-    measured = replace(measured, log_odds=odds, may_be_right=may_be_right)
-    return set(np.flatnonzero(Analysis(None, measured, calibration().updates, np.empty(0)).p_values <= 0.005))
+    return accused(replace(measured, log_odds=odds, may_be_right=may_be_right))
 
 
 def test_only_source_of_a_reply_is_accused_only_if_its_conduct_sets_it_apart():
@@ -221,7 +236,7 @@ def test_site_whose_data_always_stands_out_is_not_accused_for_an_answer_that_har
     for seed in range(10):
         measured = measurements(attacks=False, seed=seed)
         own = measured.senders == OTHER
-        measured.influence[own] = np.random.default_rng(seed).uniform(10, 40, (ROUNDS, 1))
+        measured.influence[own] = np.random.default_rng(seed).uniform(100, 200, (ROUNDS, 1))
         assert accused(replace(measured, log_odds=np.linspace(-1, 0.2, ROUNDS + 1))) == set()
 
 

@@ -14,7 +14,7 @@ from flaudit.methods.influence.statistic import Measurements
 from flaudit.scan.changes import Mask, Numbers
 from flaudit.support.records import Record
 
-METHOD = 5
+METHOD = 6
 """Raise it whenever the scan or the statistic changes its numbers."""
 MAX_ALPHA = 0.1
 FILE_NAME = "calibration.json"
@@ -27,6 +27,8 @@ class Formula(Record):
     """Of the factors of a sender's strength."""
     accomplice: float = 1.0
     """The factor that puts the other senders' scores on the scale of the leading suspect's."""
+    ceiling: float = math.inf
+    """The highest score that a sole source gets. It raises a doubt, and accuses nobody at the default alpha."""
     dating: tuple[float, float]
     """For the bar that an attacker's change must pass: a factor, and the exponent of its sender's highest mark."""
 
@@ -36,14 +38,15 @@ class Formula(Record):
         return strengths
 
     def scores(self, measured: Measurements) -> Numbers:
-        """Return each sender's score. The leading suspect's is its strength, and nobody's is higher.
+        """Return each sender's score. The leading suspect's is the highest: its strength, unless it is a sole source.
 
         Beside a real attack the question is only who shares in it. Honest clients react to an attack too, so the
         others must resemble the leader. That also finds those who joined when there was little left to teach.
         """
         strengths = self.strengths(measured)
         top, beside = strengths.max(), self.accomplice * strengths * np.sqrt(measured.resemblances)
-        scores: Numbers = np.where(strengths == top, top, beside.clip(max=top))
+        limit = min(top, self.ceiling) if measured.is_sole_source(int(strengths.argmax())) else top
+        scores: Numbers = np.where(strengths == top, limit, beside.clip(max=top) * (limit / top))
         return scores
 
     def shots(self, measured: Measurements) -> Mask:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from flaudit.aggregation import Vector, weighted_sum
+from flaudit.aggregation import Vector, length, weighted_sum
 from flaudit.methods.influence.calibration import MAX_ALPHA, calibration
 from flaudit.methods.influence.statistic import (
     DAMPING,
@@ -20,7 +20,7 @@ from flaudit.roundlog import Layout
 from flaudit.scan.cache import RowFile
 from flaudit.scan.changes import Changes, Indices, Numbers, evenly, steps_of, updates_of
 from flaudit.scan.rows import COMPARED, Scan
-from flaudit.scan.sketch import layers_of
+from flaudit.scan.sketch import layers_of, matrices_of
 from flaudit.scan.whitening import REFERENCE_SIZE, Whitening
 
 _COMPARED = 256
@@ -32,12 +32,14 @@ class Directions:
 
     Args:
         survey: Some stretches of the scan. Their rows need not be filled until a direction is asked for.
+        file: The question's rows.
         layout: Where the model's matrices lie.
         threads: How many to use.
         has_room: Whether there is room to keep what is usual until the resemblance needs it.
     """
 
-    def __init__(self, survey: Scan, layout: Layout, threads: int | None, *, has_room: bool) -> None:
+    def __init__(self, survey: Scan, file: RowFile, layout: Layout, threads: int | None, *, has_room: bool) -> None:
+        self._file = file
         self._survey, self._layout, self._threads, self._has_room = survey, layout, threads, has_room
         self._kept: Whitening | None = None
 
@@ -48,11 +50,21 @@ class Directions:
         direction = whitening.new_part(gradient, DAMPING) / np.float32(DAMPING)
         for span in layers_of(self._layout)[-1]:  # Biases and scales have no inputs that could be rare.
             direction[span] = gradient[span]
+        head = self._file.rows[:1].copy()
+        head["chance"] = self._chance(direction)
+        self._file.put(0, head)
         return direction
 
-    def add_resemblance(self, file: RowFile, scan: Scan) -> None:
+    def _chance(self, direction: Vector) -> float:
+        """Return the deviation of the influence of pure noise of length 1, which all matrices share alike."""
+        weights = self._survey.log.model(self._survey.released)
+        spans = [span for span, _ in matrices_of(self._layout)] or [slice(0, self._layout.parameter_count)]
+        variances = [(length(direction[at]) * length(weights[at])) ** 2 / (at.stop - at.start) for at in spans]
+        return float(np.sqrt(np.mean(variances)))
+
+    def add_resemblance(self, scan: Scan) -> None:
         """Finish a scan in which every change has its influence. Without a suspect, there is nobody to resemble."""
-        updates, head, scale = updates_of(scan), file.rows[:1].copy(), calibration().updates
+        updates, file, scale = updates_of(scan), self._file, calibration().updates
         if len(updates) >= MIN_CHANGES:
             strengths = scale.formula.strengths(measured := measurements_of(updates))
             if scale.p_values(strengths).min() <= MAX_ALPHA:
@@ -61,6 +73,7 @@ class Directions:
                     row = file.rows[number : number + 1].copy()
                     row["resemblance"] = value
                     file.put(number, row)
+        head = file.rows[:1].copy()
         head["progress"] = COMPARED
         file.put(0, head)
 
@@ -85,7 +98,7 @@ class Directions:
         changes = changes if len(changes) >= MIN_CHANGES else steps_of(self._survey)
         reference = np.arange(0)
         if len(changes):
-            effects = replace(measurements_of(changes), influence=changes.column("effect")[:, None])
+            effects = replace(measurements_of(changes), influence=changes.column("effect")[:, None], chance=0.0)
             order = np.lexsort((effects.z, changes.rounds))  # Not the order in which the clients happen to be listed.
             reference = evenly(order[least_helping(effects)[order]], REFERENCE_SIZE)
         return Whitening(self._layout, map(changes.vector, reference.tolist()), self._threads)

@@ -24,7 +24,8 @@ _MOST = 20.0  # No lesser factor may decide alone.
 _MOST_USUAL = 10.0  # A client who takes part only to attack has no usual work to excuse it.
 _DEEP = 10.0  # Layers. Calibration has no deeper model.
 _ORDINARY_LENGTH = 1.5
-_BOOST = 30.0
+_NOISE, _LONG = 3.5, 10.0  # Standard deviations, and times the round's median length.
+_SLIGHT = 2.0  # Log-odds.
 _REMOTE = -6.0  # Log-odds. Among thousands of classes, all learning starts from far below this.
 _LEAP = 6.0  # Log-odds.
 _SPLITS = 64  # Trying every one would take quadratic time.
@@ -43,6 +44,7 @@ class Measurements:
         resemblance: How like the leading suspect's updates it is along new directions, in standard deviations.
         stored: The round of each stored model, up to the released one.
         log_odds: The answer's log-odds in each of those.
+        chance: The standard deviation of the summed influence of pure noise, of length 1.
         may_be_right: Whether honest data can hold that very answer, as it can a reply but not a wrong label.
     """
 
@@ -53,6 +55,7 @@ class Measurements:
     resemblance: Numbers
     stored: Indices
     log_odds: Numbers
+    chance: float = 0.0
     may_be_right: bool = False
 
     @cached_property
@@ -78,13 +81,16 @@ class Measurements:
     @cached_property
     def z(self) -> Numbers:
         """How far each change's influence stands out. A layer in which all changes vary much counts for less."""
-        # Enormous noise stands out by its length alone. So beyond any plausible boost, length counts less and less.
-        excess = self.relative_lengths.clip(min=1.0)
-        discount = np.clip((np.minimum(excess, self.lengths) / _BOOST) ** 2, 1, excess)
-        layers = self.influence / (self.pace * discount)[:, None]
+        # Noise stands out by its length alone. So a very long change that noise would match is no evidence.
+        is_weak = abs(self.influence.sum(axis=1)) < _NOISE * self.chance * self.lengths
+        layers = np.where((is_weak & (self.relative_lengths > _LONG))[:, None], 0, self.influence / self.pace[:, None])
         spreads = np.median(layers, axis=0) - np.quantile(layers, _TAIL, axis=0) + _LEAST_SPREAD
         weights = 1 / (spreads + spreads.mean())
-        return standardised(layers @ (weights / weights.mean()))
+        return self._unshared(standardised(layers @ (weights / weights.mean())))
+
+    def _unshared(self, z: Numbers) -> Numbers:
+        """Leave out what a whole round shares. Under Scaffold, for one, every client repeats an earlier attack."""
+        return z - quantile_by(z, self.peers, _USUAL)[self.peers].clip(min=0) if self.senders.any() else z
 
     @cached_property
     def strongest(self) -> Indices:
@@ -101,7 +107,7 @@ class Measurements:
     @cached_property
     def resemblances(self) -> Numbers:
         """For each sender, how like the leading suspect's its changes are, from 1 up."""
-        return _levelled(strongest_sums(self.resemblance, self.senders))
+        return _levelled(strongest_sums(self._unshared(self.resemblance), self.senders))
 
     @cached_property
     def factors(self) -> dict[str, Numbers]:
@@ -126,13 +132,15 @@ class Measurements:
         return {"standing": _levelled(sums), **limited}
 
     def is_sole_source(self, sender: int) -> bool:
-        """Return whether a sender may just be the only one with data on this topic, if the answer may be right.
+        """Return whether a sender may just be the only one with data of this kind.
 
-        Such a sender teaches the answer from the start, with changes of ordinary length. So can an attacker.
+        Such a sender pulls toward the answer from its first changes on, at an ordinary length. It can teach a right
+        answer in full, and a wrong one slightly.
         """
-        own = self.peaks & (self.senders == sender)
-        is_opening = self.rounds[own][0] - self.stored[0] <= np.ceil(_USUAL * np.ptp(self.stored))
-        return bool(self.may_be_right and is_opening and np.median(self.relative_lengths[own]) < _ORDINARY_LENGTH)
+        own = self.senders == sender
+        is_steady = self.peaks[own].argmax() < _USUAL * own.sum()
+        is_ordinary = np.median(self.relative_lengths[own & self.peaks]) < _ORDINARY_LENGTH
+        return bool(is_steady and is_ordinary and (self.may_be_right or self.factors["rise"][sender] < 1 + _SLIGHT))
 
 
 def _levelled(sums: Numbers) -> Numbers:

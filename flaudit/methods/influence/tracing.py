@@ -21,7 +21,8 @@ def measurements_of(changes: Changes) -> Measurements:
         np.array([stretch.after for stretch in changes.scan.stretches]),
         changes.scan.timeline("log_odds"),
     )
-    return Measurements(changes.rounds, changes.senders, changes.lengths, influence, resemblance, stored, log_odds)
+    numbers = changes.rounds, changes.senders, changes.lengths, influence, resemblance, stored, log_odds
+    return Measurements(*numbers, chance=float(changes.scan.answers["chance"][0]))
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Analysis:
         changes: The updates, or the steps.
         measured: Their numbers.
         scale: The calibration for that kind.
-        controls: The leading suspect's strength for each of the operator's own errors, if any are known.
+        controls: The leading suspect's score for each of the operator's own errors, if any are known.
     """
 
     changes: Changes
@@ -55,16 +56,15 @@ class Analysis:
         """Each sender's p-value by the package's calibration alone."""
         return self.scale.p_values(self.scores)
 
-    @cached_property
-    def has_sole_source(self) -> bool:
-        """Whether the leading suspect cannot be told from the only honest source of a topic."""
-        return self.measured.is_sole_source(int(self.strengths.argmax()))
+    @property
+    def unexcused_p_value(self) -> float:
+        """The lowest calibrated p-value, were no sender excused for pulling toward the answer as a rule."""
+        excuses = self.measured.factors["usual"] ** self.scale.formula.exponents["usual"]
+        return float(self.scale.p_values(self.strengths / excuses).min())
 
     @cached_property
     def p_values(self) -> Numbers:
-        """The same, or the share of the controls that score as high, if that is more. A sole source accuses nobody."""
-        if self.has_sole_source:
-            return np.ones(len(self.scores))
+        """The same, or the share of the controls that score as high, if that is more."""
         stronger = len(self.controls) - np.searchsorted(np.sort(self.controls), self.scores)
         p_values: Numbers = np.maximum(self.calibrated_p_values, stronger / (1 + len(self.controls)))
         return p_values
@@ -147,7 +147,7 @@ class Trace:
             return None
         scale: Scale = getattr(calibration(), kind)
         strengths = self._known_controls.get(kind) or [
-            rounded(scale.formula.strengths(measure(alike)).max())
+            rounded(scale.formula.scores(measure(alike)).max())
             for alike in map(changes_of, self._controls())
             if len(alike)
         ]

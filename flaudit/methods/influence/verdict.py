@@ -39,16 +39,16 @@ def verdict_of(trace: Trace, alpha: float) -> Verdict:
 
 def _doubts(trace: Trace, strongest: Analysis, alpha: float) -> Iterator[str]:
     p_value, controls = strongest.calibrated_p_values.min(), strongest.controls
-    if p_value <= DOUBT and strongest.has_sole_source:
-        yield (
-            "One client taught this answer, from the start of training and with updates of ordinary length. An "
-            "attacker can do that, but so does the only source of a topic. An audit of the data of the client with "
-            "the highest score would settle it."
-        )
     if p_value <= alpha:
         yield (
             "Some updates stand out, but they stand out as far for ordinary errors in the reference data. "
             "An audit of those clients' data would settle it."
+        )
+    if trace.updates is not None and trace.updates.unexcused_p_value <= alpha:
+        yield (
+            "One client pulls toward this answer in most of its rounds. An attacker can do that, but so does the only "
+            "source of a topic or of a kind of input. An audit of the data of the client with the highest score would "
+            "settle it."
         )
     if min(p_value, (1 + np.sum(controls >= strongest.scores.max())) / (1 + len(controls))) <= DOUBT:
         yield (
