@@ -34,7 +34,6 @@ from flaudit.support.outputs import write_whole
 _KINDS = {"updates": (None, 6, 2), "steps": (1, 3, 1)}
 """Which models are kept without updates, and how many errors and traps are measured."""
 _UNCAPPED = 1e-6  # With so small a factor, no score reaches the leading suspect's.
-_MARGIN = 0.85
 _DATING_GRID = np.geomspace(0.5, 8, 13), np.arange(0, 0.8, 0.05)
 
 
@@ -114,13 +113,13 @@ def fit(tuning: Sequence[Example], held_out: Sequence[Example]) -> Scale:
 
 
 def _accomplice_factor(formula: Formula, examples: Sequence[Example], bar: float) -> float:
-    """Return a little less than the factor that would name the first bystander, for federations unlike these."""
+    """Return the factor at which the first bystander would be named."""
     rule, highest = formula.model_copy(update={"accomplice": _UNCAPPED}), 0.0
     for example in examples:
         scores = rule.scores(example.measured)
         if example.attackers[scores.argmax()]:
             highest = max(highest, scores[~example.attackers].max(initial=0))
-    return float(f"{_MARGIN * _UNCAPPED * bar / highest:.2g}") if highest else 1.0
+    return float(f"{_UNCAPPED * bar / highest:.2g}") if highest else 1.0
 
 
 def round_f1(formula: Formula, example: Example) -> float:

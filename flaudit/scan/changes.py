@@ -15,7 +15,9 @@ Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 _Entry = tuple[int, int, int, int, float]
 _COPY, _CHECKED = 0.98, 1024
-"""The cosine from which an update is a copy, and how many of the most influential are checked for that."""
+"""The cosine from which an update is a copy, and how many are checked for that or for noise."""
+_OTHERS, _UNLIKE = 64, 4.0
+"""A random change is within so many standard deviations of a right angle to so many others."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,15 @@ class Changes:
         """Their lengths, in a measure that no layer's units affect."""
         lengths: Numbers = self.scan.rows["relative_norm"][self.rows].clip(1e-30, 1e30)
         return lengths
+
+    def look_random(self) -> Mask:
+        """Return the longest changes whose direction is unlike every other's. Trained ones have much in common."""
+        longest, others = np.argsort(-self.lengths, kind="stable")[:_CHECKED], evenly(np.arange(len(self)), _OTHERS)
+        sketches, is_random = self.scan.rows["sketch"], np.zeros(len(self), bool)
+        cosines = abs(sketches[self.rows[longest]] @ sketches[self.rows[others]].T) * (longest[:, None] != others)
+        deviation = np.sqrt(1 / sketches.shape[1] + 1 / self.scan.log.layout.parameter_count)
+        is_random[longest] = cosines.max(axis=1, initial=0) < _UNLIKE * deviation
+        return is_random
 
     def vector(self, at: int) -> Vector:
         """Read one change's parameters from the log."""

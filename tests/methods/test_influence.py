@@ -164,7 +164,8 @@ def measurements(*, attacks=True, noise=1.0, late_resemblance=0.0, seed=0):
         late = (senders == OTHER) & (rounds > 26)
         influence[late], resemblance[late] = 3, late_resemblance
     odds = np.where(np.arange(ROUNDS + 1) < 14, -3.0, 3.0)
-    return Measurements(rounds, senders, lengths, influence, resemblance / lengths, np.arange(ROUNDS + 1), odds, 0.87)
+    chance = 0.87 * lengths * (senders == OTHER) * (noise > 1)
+    return Measurements(rounds, senders, lengths, influence, resemblance / lengths, np.arange(ROUNDS + 1), odds, chance)
 
 
 def accused(measured):
@@ -184,7 +185,8 @@ def test_client_who_sends_noise_now_and_then_is_not_accused(attacks):
     measured = measurements(attacks=attacks)
     faults = (measured.senders == OTHER) & np.isin(measured.rounds, [12, 19, 26])
     measured.lengths[faults], measured.influence[faults] = 200, 200 * 0.5  # Noise gives that one time in twenty.
-    assert accused(measured) == ({ATTACKER} if attacks else set())
+    assert accused(replace(measured, chance=0.87 * measured.lengths * faults)) == ({ATTACKER} if attacks else set())
+    assert OTHER in accused(measured)  # Had they not looked random.
 
 
 def test_clients_who_all_repeat_an_attack_in_later_rounds_are_not_accused():

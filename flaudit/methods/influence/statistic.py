@@ -44,7 +44,7 @@ class Measurements:
         resemblance: How like the leading suspect's updates it is along new directions, in standard deviations.
         stored: The round of each stored model, up to the released one.
         log_odds: The answer's log-odds in each of those.
-        chance: The standard deviation of the summed influence of pure noise, of length 1.
+        chance: For a change that looks random, the standard deviation of the summed influence of noise of its length.
         may_be_right: Whether honest data can hold that very answer, as it can a reply but not a wrong label.
     """
 
@@ -55,7 +55,7 @@ class Measurements:
     resemblance: Numbers
     stored: Indices
     log_odds: Numbers
-    chance: float = 0.0
+    chance: Numbers | float = 0.0
     may_be_right: bool = False
 
     @cached_property
@@ -82,7 +82,7 @@ class Measurements:
     def z(self) -> Numbers:
         """How far each change's influence stands out. A layer in which all changes vary much counts for less."""
         # Noise stands out by its length alone. So a very long change that noise would match is no evidence.
-        is_weak = abs(self.influence.sum(axis=1)) < _NOISE * self.chance * self.lengths
+        is_weak = abs(self.influence.sum(axis=1)) < _NOISE * self.chance
         layers = np.where((is_weak & (self.relative_lengths > _LONG))[:, None], 0, self.influence / self.pace[:, None])
         spreads = np.median(layers, axis=0) - np.quantile(layers, _TAIL, axis=0) + _LEAST_SPREAD
         weights = 1 / (spreads + spreads.mean())
@@ -134,13 +134,17 @@ class Measurements:
     def is_sole_source(self, sender: int) -> bool:
         """Return whether a sender may just be the only one with data of this kind.
 
-        Such a sender pulls toward the answer from its first changes on, at an ordinary length. It can teach a right
-        answer in full, and a wrong one slightly.
+        Such a sender pulls toward the answer from its first changes on, at an ordinary length, and can teach a wrong
+        answer slightly. It can teach a right one in full, and may stand out only when others have begun to.
         """
         own = self.senders == sender
-        is_steady = self.peaks[own].argmax() < _USUAL * own.sum()
-        is_ordinary = np.median(self.relative_lengths[own & self.peaks]) < _ORDINARY_LENGTH
-        return bool(is_steady and is_ordinary and (self.may_be_right or self.factors["rise"][sender] < 1 + _SLIGHT))
+        peaks, is_steady = own & self.peaks, bool(self.peaks[own].argmax() < _USUAL * own.sum())
+        if np.median(self.relative_lengths[peaks]) >= _ORDINARY_LENGTH:
+            return False
+        if not self.may_be_right:
+            return is_steady and self.factors["rise"][sender] < 1 + _SLIGHT
+        earlier = self.log_odds[self.stored < self.rounds[peaks][0]].clip(min=_REMOTE)
+        return is_steady or earlier[-1] - earlier[0] > _SLIGHT
 
 
 def _levelled(sums: Numbers) -> Numbers:

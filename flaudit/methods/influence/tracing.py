@@ -22,7 +22,7 @@ def measurements_of(changes: Changes) -> Measurements:
         changes.scan.timeline("log_odds"),
     )
     numbers = changes.rounds, changes.senders, changes.lengths, influence, resemblance, stored, log_odds
-    return Measurements(*numbers, chance=float(changes.scan.answers["chance"][0]))
+    return Measurements(*numbers, chance=changes.scan.answers["chance"][0] * changes.lengths * changes.look_random())
 
 
 @dataclass(frozen=True)
