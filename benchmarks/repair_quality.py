@@ -98,7 +98,11 @@ def measure_simulated(incident: Incident, clean: Incident, data_dir: Path) -> li
         return []
     dataset = load_dataset(truth.dataset, data_dir if truth.dataset in IN_FOLDERS else None)
     accusation = Accusation.of(dict.fromkeys(truth.attackers, truth.rounds), ())
-    with open_case(incident.log, Inquiry(**incident.questions(1)[0])) as case, RoundLog(clean.log) as without:
+    (question,) = incident.questions(1)
+    if isinstance(question["sample"], np.ndarray):
+        np.save(file := incident.log.with_suffix(".sample.npy"), question["sample"])
+        question = {"sample": file}
+    with open_case(incident.log, Inquiry(**question)) as case, RoundLog(clean.log) as without:
         network, task = case.probe.network, task_of(dataset, case.log.run)
 
         def quality(weights: np.ndarray) -> np.ndarray:

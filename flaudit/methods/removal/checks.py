@@ -18,7 +18,7 @@ from flaudit.methods.removal.standins import stand_ins
 from flaudit.model.tensors import for_analysis
 
 MAX_EXPECTED_LOSS, MAX_ACCURACY_LOST = 0.04, 0.03
-MAX_DRIFT_OF_CHOICE, MAX_DRIFT = 0.35, 0.2
+MAX_DRIFT = {"classification": 0.35, "generation": 0.35, "regression": 0.2, "segmentation": 0.2, "multi-label": 0.12}
 MIN_REMOVED, MIN_REMOVED_WITH_STAMPS, MAX_SUCCESS = 0.5, 0.35, 0.2
 """Even real inputs with stamps miss a trigger that is a whole kind of input, such as a flipped class."""
 _TAINTED = 0.5  # An input that the accused moved this much, against the samples, is like them.
@@ -122,7 +122,7 @@ class Checker:
         signs, about = signs_of(self._test, given), (self._correction, self._entanglement)
         if is_plain and not self.is_real:
             signs = felt(signs, self.history.disturbance(self.teacher, weights), self.student)
-        is_kept = signs.drift <= (MAX_DRIFT_OF_CHOICE if self.student.is_choice else MAX_DRIFT)
+        is_kept = signs.drift <= MAX_DRIFT[self.student.task]
         if has_interval(self._test):
             interval = expected_loss(signs.regret, *about, is_real=self.is_real)
             is_kept = interval[1] <= MAX_EXPECTED_LOSS and signs.drift <= _UNFITTED + self._cleaners_drift
