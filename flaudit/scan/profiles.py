@@ -154,7 +154,7 @@ class _Profiler:
         for sent in part.updates(log):
             row, update = rows[sent.row - part.row], log.update(sent.round, sent.position)
             if self._describe(row, update):
-                row["layers"] = [_growth(layer.of(update)[:_UNITS], *held) for layer, *held in layers]
+                row["layers"] = [_growth(layer.of(update)[:_UNITS], held, size) for layer, held, size in layers]
                 row["balance"], row["inputs"] = self._balance(update, start), self._inputs(update)
         return rows
 

@@ -74,7 +74,7 @@ def _alerts_by(name: str, signs: Signs, alpha: float) -> Iterator[Alert]:
     values = sign.values(signs)
     scores = sign.scores(values, history.spells)
     surprises = known.surprises(name, scores)
-    crowd = np.count_nonzero(known.p_values(surprises) <= alpha)
+    crowd = int(np.count_nonzero(known.p_values(surprises) <= alpha))
     company = sign.company * (1 + _CROWD * np.log(max(1, crowd))) * (scores >= sign.kinship * scores.max())
     p_values = known.p_values(known.surprises(name, (scores + company).clip(max=scores.max())))[history.spells]
     marked = np.flatnonzero((p_values <= alpha) & (values >= np.minimum(scores, 2 * scores / 3)[history.spells]))

@@ -66,8 +66,10 @@ class Judge(Record):
         spread, usual, factor = np.array(list(self.scales.values()), np.float32).T
         spread = spread + np.nan_to_num(contrasts.spread)
         shown = [np.arcsinh(part / spread) for part in (apart, lasting, sudden)]
-        shown += [0.7 * ((level - usual) * factor).clip(-_REACH, _REACH), np.float32([4, 8]) / np.sqrt(sizes) - 2]
-        return np.nan_to_num(np.hstack(shown))
+        shown.append(0.7 * ((level - usual) * factor).clip(-_REACH, _REACH))
+        shown.append(np.array([4, 8], np.float32) / np.sqrt(sizes) - 2)
+        inputs: Vector = np.nan_to_num(np.hstack(shown))
+        return inputs
 
     def log_odds(self, inputs: Vector) -> Vector:
         """Return each update's log-odds of each poison against honest work."""
