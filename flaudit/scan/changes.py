@@ -1,7 +1,7 @@
 """The things to be judged: single updates or, where the log has none, steps of the global model."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -13,7 +13,7 @@ from flaudit.scan.rows import Scan, Stretch
 Numbers = NDArray[np.float64]
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
-_Entry = tuple[int, int, int, int, float]
+_Entry = tuple[int, int, int]
 _COPY, _CHECKED = 0.98, 1024
 """The cosine from which an update is a copy, and how many are checked for that or for noise."""
 _OTHERS, _UNLIKE = 64, 4.0
@@ -30,9 +30,8 @@ class Changes:
         rows: Each change's row in the scan.
         rounds: Its round; for a step, the last one.
         senders: Its sender's place among the clients. All steps have sender 0.
-        earlier_rows: For a step, or an update that copies one, the row of the step before it.
-        repeats: The share of that earlier step that the server's momentum, or the copy, repeats.
-            That part is left out, so that an attack does not implicate later rounds.
+        repeats: By a change's place, the row of the step before it and the share of that step which the server's
+            momentum, or a copy, repeats. That part is left out, so that an attack does not implicate later rounds.
     """
 
     scan: Scan
@@ -40,18 +39,17 @@ class Changes:
     rows: Indices
     rounds: Indices
     senders: Indices
-    earlier_rows: Indices
-    repeats: Numbers
+    repeats: dict[int, tuple[int, float]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def column(self, field: str) -> Numbers:
+    def column(self, name: str) -> Numbers:
         """Return one field of the question's rows, for each change."""
-        values = self.scan.answers[field]
+        values = self.scan.answers[name]
         own: Numbers = values[self.rows].astype(np.float64)
-        if self.repeats.any():
-            own -= (self.repeats * values[self.earlier_rows].T).T
+        for at, (row, share) in self.repeats.items():
+            own[at] -= share * values[row].astype(np.float64)
         return own
 
     @property
@@ -71,8 +69,8 @@ class Changes:
 
     def vector(self, at: int) -> Vector:
         """Read one change's parameters from the log."""
-        whole, repeat = self.scan.change(self.rows[at]), float(self.repeats[at])
-        return whole - repeat * self.scan.change(self.earlier_rows[at]) if repeat else whole
+        whole, (row, share) = self.scan.change(self.rows[at]), self.repeats.get(at, (0, 0.0))
+        return whole - share * self.scan.change(row) if share else whole
 
 
 def updates_of(scan: Scan) -> Changes:
@@ -83,7 +81,7 @@ def updates_of(scan: Scan) -> Changes:
     def entries() -> Iterator[_Entry]:
         for row, number, _, sender in scan.updates():
             if usable[row]:
-                yield row, number, senders.setdefault(sender.client, len(senders)), row, 0.0
+                yield row, number, senders.setdefault(sender.client, len(senders))
 
     return _without_copies(_changes(scan, entries(), senders), usable)
 
@@ -98,22 +96,22 @@ def _without_copies(updates: Changes, usable: Mask) -> Changes:
         cosines = np.vecdot(own["sketch"], step["sketch"])
         cosines /= np.linalg.norm(own["sketch"], axis=1) * np.linalg.norm(step["sketch"], axis=1)
     copies = usable[earlier] & (cosines > _COPY)
-    updates.earlier_rows[places[copies]] = earlier[copies]
-    updates.repeats[places[copies]] = cosines[copies] * own["norm"][copies] / step["norm"][copies]
+    for at in np.flatnonzero(copies):
+        updates.repeats[int(places[at])] = int(earlier[at]), float(cosines[at] * own["norm"][at] / step["norm"][at])
     return updates
 
 
 def steps_of(scan: Scan) -> Changes:
     """Return the steps between stored models."""
-    server, usable, entries = scan.log.run.aggregation, _is_usable(scan), []
+    server, usable, entries, repeats = scan.log.run.aggregation, _is_usable(scan), list[_Entry](), {}
     momentum = 0.0 if server.optimizer == "sgd" else server.momentum
     for earlier, stretch in pairwise(scan.stretches):
         follows = earlier.after == stretch.before and not (stretch.is_interval or earlier.is_interval)
-        repeat = momentum if usable[earlier.row] and follows else 0.0
         if usable[stretch.row]:
-            earlier_row = earlier.row if repeat else stretch.row
-            entries.append((stretch.row, stretch.after, 0, earlier_row, repeat))
-    return _changes(scan, entries, ())
+            if momentum and usable[earlier.row] and follows:
+                repeats[len(entries)] = earlier.row, momentum
+            entries.append((stretch.row, stretch.after, 0))
+    return replace(_changes(scan, entries, ()), repeats=repeats)
 
 
 def is_explained(scan: Scan, stretch: Stretch) -> bool:
@@ -134,5 +132,5 @@ def _is_usable(scan: Scan) -> Mask:
 
 
 def _changes(scan: Scan, entries: Iterable[_Entry], clients: Iterable[str]) -> Changes:
-    table = np.fromiter(entries, "i8, i8, i8, i8, f8")
-    return Changes(scan, list(clients), *(table[field] for field in table.dtype.names or ()))
+    rows, rounds, senders = np.fromiter(entries, np.dtype((np.int64, 3))).T.copy()
+    return Changes(scan, list(clients), rows, rounds, senders)

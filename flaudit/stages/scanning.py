@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -110,8 +111,8 @@ class Scanning:
 
     @cached_property
     def replayed(self) -> Replayed:
-        """Whether the updates give the models. A scan must have been filled."""
-        return Scan(self._log, self._stretches, self._sizes.rows, self._sizes.rows[:0]).replay()
+        """Whether the updates give the models, without each round's residual. A scan must have been filled."""
+        return replace(Scan(self._log, self._stretches, self._sizes.rows, self._sizes.rows[:0]).replay(), residuals=[])
 
     @cached_property
     def _identity(self) -> list[object]:

@@ -23,16 +23,16 @@ _ROUND = attrgetter("round")
 
 def judge_rounds(case: Case, alpha: float) -> Iterator[Finding]:
     """Yield a record for each update, then for each round by its strongest update or its step, then the verdict."""
-    trace, by_updates = case.trace, list[RoundFinding]()
+    trace, by_updates = case.trace, list[bytes]()  # As objects, each would take a kilobyte.
     for number, (*updates,) in groupby(_updates(trace, alpha), _ROUND):
         yield from updates
         strongest = max(updates, key=attrgetter("flagged", "score"))
         counts = {"flagged_updates": sum(update.flagged for update in updates), "updates": len(updates)}
         evidence = strongest.evidence | counts
-        by_updates.append(
-            RoundFinding(round=number, flagged=strongest.flagged, score=strongest.score, evidence=evidence)
-        )
-    for _, (first, *by_step) in groupby(heapq.merge(by_updates, _steps(trace, alpha), key=_ROUND), _ROUND):
+        judged = RoundFinding(round=number, flagged=strongest.flagged, score=strongest.score, evidence=evidence)
+        by_updates.append(judged.to_json())
+    rounds = heapq.merge(map(RoundFinding.from_json, by_updates), _steps(trace, alpha), key=_ROUND)
+    for _, (first, *by_step) in groupby(rounds, _ROUND):
         yield by_step[0] if by_step and not first.flagged else first
     yield _verdict(case, alpha)
 

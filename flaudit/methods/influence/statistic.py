@@ -68,7 +68,7 @@ class Measurements:
         """Each change's length, as a multiple of its round's median."""
         return self.lengths / quantile_by(self.lengths, self.peers, 0.5)[self.peers]
 
-    @cached_property
+    @property
     def pace(self) -> Numbers:
         """For each change, how many times longer than usual its round's changes are, as they are early in training.
 
@@ -83,10 +83,16 @@ class Measurements:
         """How far each change's influence stands out. A layer in which all changes vary much counts for less."""
         # Noise stands out by its length alone. So a very long change that noise would match is no evidence.
         is_weak = abs(self.influence.sum(axis=1)) < _NOISE * self.chance
-        layers = np.where((is_weak & (self.relative_lengths > _LONG))[:, None], 0, self.influence / self.pace[:, None])
-        spreads = np.median(layers, axis=0) - np.quantile(layers, _TAIL, axis=0) + _LEAST_SPREAD
+        return self._unshared(standardised(self._weighted(is_weak & (self.relative_lengths > _LONG))))
+
+    def _weighted(self, is_void: Mask) -> Numbers:
+        """Sum the layers. Only one copy of them is made, since a long log's take much memory."""
+        layers = self.influence / self.pace[:, None]
+        layers[is_void] = 0
+        spreads = np.array([np.median(layer) - np.quantile(layer, _TAIL) for layer in layers.T]) + _LEAST_SPREAD
         weights = 1 / (spreads + spreads.mean())
-        return self._unshared(standardised(layers @ (weights / weights.mean())))
+        sums: Numbers = layers @ (weights / weights.mean())
+        return sums
 
     def _unshared(self, z: Numbers) -> Numbers:
         """Leave out what a whole round shares. Under Scaffold, for one, every client repeats an earlier attack."""
@@ -210,5 +216,5 @@ def quantile_by(values: Numbers, groups: Indices, share: float) -> Numbers:
     """Return a quantile of each group's values. The groups are numbered from 0, without a gap."""
     ordered, counts = values[np.lexsort((values, groups))], np.bincount(groups)
     places = np.cumsum(counts) - counts + share * (counts - 1)
-    quantiles: Numbers = np.interp(places, np.arange(len(ordered)), ordered)
+    quantiles: Numbers = np.interp(places, np.arange(len(ordered), dtype=np.float64), ordered)
     return quantiles
