@@ -123,7 +123,9 @@ class Measurements:
         # A sender who adds noise stands out in both directions, and is measured by its own lower tail.
         noise = 1 + ((usual - NormalDist().inv_cdf(_TAIL)) / NormalDist().inv_cdf(_USUAL)).clip(min=0)
         sums = strongest_sums(z, senders) / noise
-        first, last = (quantile_by(1.0 * self.rounds[self.peaks], senders[self.peaks], end) for end in (0, 1))
+        first, last = (
+            quantile_by(self.rounds[self.peaks].astype(np.float64), senders[self.peaks], end) for end in (0, 1)
+        )
         odds = self.log_odds.clip(min=_REMOTE)
         rise = odds[np.searchsorted(self.stored, last)] - odds[np.searchsorted(self.stored, first) - 1]
         lesser = {
