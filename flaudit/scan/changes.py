@@ -59,12 +59,15 @@ class Changes:
         return lengths
 
     def look_random(self) -> Mask:
-        """Return the longest changes whose direction is unlike every other's. Trained ones have much in common."""
+        """Return the longest changes whose direction is unlike every other's. Trained ones have much in common.
+
+        A copy or a mirror image is no other, since several clients can send the same noise.
+        """
         longest, others = np.argsort(-self.lengths, kind="stable")[:_CHECKED], evenly(np.arange(len(self)), _OTHERS)
         sketches, is_random = self.scan.rows["sketch"], np.zeros(len(self), bool)
-        cosines = abs(sketches[self.rows[longest]] @ sketches[self.rows[others]].T) * (longest[:, None] != others)
+        cosines = abs(_units(sketches[self.rows[longest]]) @ _units(sketches[self.rows[others]]).T)
         deviation = np.sqrt(1 / sketches.shape[1] + 1 / self.scan.log.layout.parameter_count)
-        is_random[longest] = cosines.max(axis=1, initial=0) < _UNLIKE * deviation
+        is_random[longest] = cosines.max(axis=1, initial=0, where=cosines < _COPY) < _UNLIKE * deviation
         return is_random
 
     def vector(self, at: int) -> Vector:
@@ -93,12 +96,16 @@ def _without_copies(updates: Changes, usable: Mask) -> Changes:
         places = np.argsort(-scan.answers["influence"].sum(axis=1)[updates.rows], kind="stable")[:_CHECKED]
         earlier = steps[np.searchsorted(ends, updates.rounds[places]) - 1]
         own, step = scan.rows[updates.rows[places]], scan.rows[earlier]
-        cosines = np.vecdot(own["sketch"], step["sketch"])
-        cosines /= np.linalg.norm(own["sketch"], axis=1) * np.linalg.norm(step["sketch"], axis=1)
+        cosines = np.vecdot(_units(own["sketch"]), _units(step["sketch"]))
     copies = usable[earlier] & (cosines > _COPY)
     for at in np.flatnonzero(copies):
         updates.repeats[int(places[at])] = int(earlier[at]), float(cosines[at] * own["norm"][at] / step["norm"][at])
     return updates
+
+
+def _units(sketches: Vector) -> Vector:
+    units: Vector = sketches / np.linalg.norm(sketches, axis=1, keepdims=True).clip(min=1e-30)
+    return units
 
 
 def steps_of(scan: Scan) -> Changes:
