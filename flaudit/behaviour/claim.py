@@ -53,6 +53,11 @@ class Claim:
         """The file that holds the expected answer, if one does."""
         return Path(self.expected) if self.expected and self.expected_sha256 else None
 
+    @property
+    def may_be_right(self) -> bool:
+        """Whether honest data can hold the very answer under inquiry, as it can a reply but not a wrong label."""
+        return self.task == "generation"
+
     def amended(self, task: str | None, expected: str | None, answer: str | None) -> Self:
         """Return the claim with whichever of these are given in place of its own."""
         claim = replace(self, task=task or self.task, answer=self.answer if answer is None else answer)

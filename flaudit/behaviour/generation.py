@@ -36,8 +36,6 @@ class Generation(Behaviour):
         InsufficientEvidenceError: The released model does not give that reply.
     """
 
-    may_be_right = True
-
     def __init__(self, network: Network, released: torch.Tensor, inputs: torch.Tensor, claim: Claim = Claim()) -> None:
         answer = claim.answer
         if network.pretrained is None or not network.pretrained.generates:

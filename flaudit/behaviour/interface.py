@@ -26,10 +26,7 @@ class Behaviour(ABC):
     Attributes:
         inputs: The batch.
         outputs: What the released model gives for it.
-        may_be_right: Whether honest data can hold the very answer under inquiry. It cannot hold a wrong one.
     """
-
-    may_be_right = False
 
     def __init__(self, network: Network, released: torch.Tensor, inputs: torch.Tensor, claim: Claim = Claim()) -> None:
         self.inputs = inputs

@@ -186,7 +186,7 @@ class CaseFile:
         if (reference := self.reference) is None or self.probe.task != "classification":
             earlier = (verdict.evidence.get("controls") for verdict in reversed(self.findings.of(Verdict)))
             controls = next((known for known in earlier if isinstance(known, dict)), None)
-            return Trace(self.scan, known_controls=controls, may_be_right=self.probe.behaviour.may_be_right)
+            return Trace(self.scan, known_controls=controls, may_be_right=self.claim.about(self.log.run).may_be_right)
         key = id(reference), *self.probe.classification.labels.unique().tolist()
         return Trace(self.scan, controls=lambda: self.scans_of(self._once(key, lambda: reference.controls(self.probe))))
 
