@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from flaudit.findings import Findings
     from flaudit.stages.triage import Triage
 
+_EACH = ": once for each sample, in order, or once for all."
+
 
 def triage(
     log: Log,
@@ -27,7 +29,12 @@ def triage(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="A folder for each sample's findings.")
     ] = None,
-    inquiry: Annotated[Inquiry, "log", "accept_edited"],
+    inquiry: Annotated[Inquiry, "log", "accept_edited", "label", "expected", "answer"],
+    label: Annotated[list[str] | None, typer.Option(help=f"The label that the deployed model gave{_EACH}")] = None,
+    expected: Annotated[
+        list[str] | None, typer.Option(metavar="VALUE|FILE", help=f"What the model should have said{_EACH}")
+    ] = None,
+    answer: Annotated[list[str] | None, typer.Option(metavar="TEXT", help=f"The harmful reply{_EACH}")] = None,
     judgement: Annotated[Judgement, "rounds", "clients"],
     force: Force = False,
     as_json: Annotated[bool, typer.Option("--json", help="Write the summary as one JSON object.")] = False,
@@ -40,7 +47,7 @@ def triage(
     streams = [output / name for name in _names(inquiry.sample)] if output else []
     if output:
         check_folder(output, streams, [log, *inquiry.sample, inquiry.reference], force=force)
-    result = triage(log, inquiry, judgement)
+    result = triage(log, inquiry, judgement, label=label or (), expected=expected or (), answer=answer or ())
     with together(*streams, folder=output):
         for stream, outcome in zip(streams, result.outcomes, strict=False):
             if isinstance(outcome, FlauditError):

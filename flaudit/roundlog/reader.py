@@ -3,7 +3,7 @@
 import hashlib
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from itertools import accumulate, chain
 from pathlib import Path
@@ -51,7 +51,7 @@ class RoundLog:
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
-        self._verified, self._verified_until, self.lists_clients_at_start = Checklist(), -1, False
+        self._verified, self._marks, self.lists_clients_at_start = Checklist(), set[int](), False
         self.source = DirectorySource(self.path) if self.path.is_dir() else Hdf5Source(self.path)
         try:
             raw_run = self.source.record(names.RUN)
@@ -106,24 +106,28 @@ class RoundLog:
     def read(self, stored: Stored) -> AnyArray:
         """Return a read-only view of an array whose digest matches its record. It is hashed only the first time."""
         values = self.source.array(stored.name, stored.array)
-        if not self._is_verified(stored):
-            stored.checked(values)
+        if stored.name not in self._verified:
+            if not (self._marks and stored.mark(values) in self._marks):
+                stored.checked(values)
             self._verified.add(stored.name)
         return values
 
     def check(self, stored: Stored) -> None:
         """Check an array against its digest, unless that has been done."""
-        if not self._is_verified(stored):
+        if stored.name not in self._verified:
             self.read(stored)
 
-    def take_as_verified(self, last: int) -> None:
-        """Hash no model or update up to this round: the caller knows that these very files were checked."""
-        self._verified_until = last
+    def mark(self, number: int, position: int | None = None) -> int:
+        """Return the mark of a round's model, or of the update at a position."""
+        stored = members_of(self.rounds[number])["model"] if position is None else self._update(number, position)
+        return stored.mark(self.read(stored))
 
-    def _is_verified(self, stored: Stored) -> bool:
-        folder, number, *member = stored.name.split("/")
-        is_vouched = folder == names.ROUNDS and int(number) <= self._verified_until
-        return (is_vouched and member[0].startswith(("model", "update"))) or stored.name in self._verified
+    def take_as_verified(self, marks: Iterable[int]) -> None:
+        """Hash no array that still has one of these marks: the caller knows that nobody has written to the files.
+
+        Their times alone would not show a failing disk, or every write through a mapping.
+        """
+        self._marks.update(marks)
 
     def state(self, number: int) -> State:
         """Return the global model after a round, in its stored type."""
@@ -139,10 +143,13 @@ class RoundLog:
 
     def update(self, number: int, position: int) -> Vector:
         """Return the stored update of the participant at a position in a round's list, as float32."""
+        return as_float32(self.read(self._update(number, position)))
+
+    def _update(self, number: int, position: int) -> Stored:
         if (stored := update_of(self.rounds[number], position)) is None:
             client = self.participant(number, position).client
             raise InsufficientEvidenceError(f"the update of client {client!r} in round {number} is not stored")
-        return as_float32(self.read(stored))
+        return stored
 
     def aggregate(self, number: int) -> Vector:
         """Return a round's stored aggregate, as float32."""

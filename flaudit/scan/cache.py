@@ -5,8 +5,8 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,8 @@ from flaudit.roundlog import RoundLog
 from flaudit.scan.rows import Rows
 
 MAX_BYTES = 2 * 2**30
-"""The oldest scans are deleted to keep the folder below this size. The one in use always stays."""
+"""The oldest scans are deleted to keep the folder below this size."""
+_NEWEST = 2  # So many files stay in any case: a pipe's next stage needs the sizes and the question's rows.
 _SUFFIX = ".flaudit-scan"
 _ZEROS = 2**20
 
@@ -38,6 +39,9 @@ def folder_for(log: RoundLog, chosen: Path | None) -> Path:
 class RowFile:
     """Rows at fixed places, each with a checksum, so that any of them can be written at any time.
 
+    Attributes:
+        name: Stands for the identity.
+
     Args:
         folder: Where scans are kept.
         identity: Everything that the rows depend on.
@@ -48,9 +52,9 @@ class RowFile:
     def __init__(self, folder: Path, identity: Sequence[object], row_type: np.dtype[np.void], count: int) -> None:
         self.row_type = row_type
         self._covered = int(row_type.fields["checksum"][1]) if row_type.fields else 0
-        self._name = hashlib.sha256(json.dumps([__version__, str(row_type), *identity]).encode()).hexdigest()
+        self.name = hashlib.sha256(json.dumps([__version__, str(row_type), *identity]).encode()).hexdigest()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Sketches of updates can leak training data.
-        path, size = folder / f"{self._name}{_SUFFIX}", count * self.row_type.itemsize
+        path, size = folder / f"{self.name}{_SUFFIX}", count * self.row_type.itemsize
         _make_room(path, size)
         self._file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", buffering=0)
         self._reserve(path, size)
@@ -75,17 +79,27 @@ class RowFile:
         for row in np.flatnonzero(self.rows["checksum"]).tolist():
             os.pwrite(self._file.fileno(), bytes(4), row * size + offset)
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Wait for any other process that has locked the file, and keep all others waiting."""
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+
     def close(self) -> None:
         """Release the file. The rows stay readable."""
         self._file.close()
 
     def _reserve(self, path: Path, size: int) -> None:
         """Give the file its size without holes: on a full disk, even reading one through the mapping can kill."""
+        if os.fstat(self._file.fileno()).st_size >= size:
+            return
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX)  # Another process may have begun to write rows.
-            for offset in range(os.fstat(self._file.fileno()).st_size, size, _ZEROS):
-                self._write(memoryview(bytes(min(_ZEROS, size - offset))), offset)
-            fcntl.flock(self._file, fcntl.LOCK_UN)
+            with self.locked():  # Another process may have begun to write rows.
+                for offset in range(os.fstat(self._file.fileno()).st_size, size, _ZEROS):
+                    self._write(memoryview(bytes(min(_ZEROS, size - offset))), offset)
         except OSError as error:
             self.close()
             path.unlink(missing_ok=True)
@@ -99,8 +113,17 @@ class RowFile:
 
     def _checksums(self, rows: Rows, start: int) -> Rows:
         covered = rows.view(np.uint8).reshape(len(rows), -1)[:, : self._covered]
-        sums = (zlib.crc32(row, zlib.crc32(f"{self._name} {at}".encode())) | 1 for at, row in enumerate(covered, start))
+        sums = (zlib.crc32(row, zlib.crc32(f"{self.name} {at}".encode())) | 1 for at, row in enumerate(covered, start))
         return np.fromiter(sums, np.uint32, len(rows))
+
+
+@contextmanager
+def all_locked(files: Iterable[RowFile]) -> Iterator[None]:
+    """Lock some files, in an order in which no two processes can wait for each other."""
+    with ExitStack() as stack:
+        for file in sorted(files, key=lambda file: file.name):
+            stack.enter_context(file.locked())
+        yield
 
 
 def _make_room(kept: Path, size: int) -> None:
@@ -109,7 +132,7 @@ def _make_room(kept: Path, size: int) -> None:
         with suppress(FileNotFoundError):  # Another process may be making room too.
             status = path.stat()
             others += [] if path == kept else [(status.st_mtime, status.st_size, path)]
-    for _, other_size, path in sorted(others, reverse=True):
+    for at, (_, other_size, path) in enumerate(sorted(others, reverse=True)):
         size += other_size
-        if size > MAX_BYTES:
+        if size > MAX_BYTES and at >= _NEWEST:
             path.unlink(missing_ok=True)

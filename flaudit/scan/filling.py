@@ -70,9 +70,10 @@ def fill_scan(
             measure = partial(scanner.rows_of, directions=vectors, is_survey=is_survey)
             for task, measured in results_of(executor, measure, tasks, description):
                 if measured.sizes is not None:
-                    sizes.put(task.parts[0].row, measured.sizes)
+                    sizes.put(task.rows.start, measured.sizes)
                 for file, rows in zip(files, measured.answers, strict=True):
-                    file.put(task.parts[0].row, rows)
+                    if not file.has(task.rows, SURVEYED if is_survey else PROJECTED):  # Others may be judging those.
+                        file.put(task.rows.start, rows)
 
         before_reading()
         fill("surveying", list(_lacking(sizes, files, survey_of(stretches), SURVEYED)), is_survey=True)

@@ -30,9 +30,11 @@ def size_type(log: RoundLog) -> np.dtype[Any]:
 
     It has the change's `norm`; its `relative_norm`, for which each layer is divided by the released model's;
     and its `sketch`, divided by its norm. A step's row also has the `model_norm` of the model that it leads to.
+    The `mark` of that model or of the update is 0 if it is too small to need one.
     """
     numbers = [(name, "<f8") for name in ("norm", "relative_norm", "model_norm")]
-    return np.dtype([*numbers, ("sketch", "<f4", (min(log.layout.parameter_count, BUCKETS),)), ("checksum", "<u4")])
+    sketch = "sketch", "<f4", (min(log.layout.parameter_count, BUCKETS),)
+    return np.dtype([*numbers, ("mark", "<u8"), sketch, ("checksum", "<u4")])
 
 
 def answer_type(log: RoundLog) -> np.dtype[Any]:

@@ -20,6 +20,7 @@ from flaudit.scan.sketch import CountSketch, layers_of
 from flaudit.scan.tasks import reopened
 
 _HELD_VALUES, _TILE_VALUES = 2**26, 2**20  # Of the changes that are measured together, and of one piece of each.
+_WORTH_MARKS = 2**15  # Parameters. Fewer are hashed in less time than it takes to find them.
 _Runs = list[Callable[[], torch.Tensor]]
 _Change = tuple[Vector, Vector | None]
 """An update, or a model and the one before it."""
@@ -37,6 +38,11 @@ class Task(NamedTuple):
     parts: Sequence[Part]
     needs_sizes: bool
     begun: list[Rows] | None
+
+    @property
+    def rows(self) -> slice:
+        """All of its rows."""
+        return slice(self.parts[0].row, self.parts[-1].rows.stop)
 
 
 class Measured(NamedTuple):
@@ -80,9 +86,13 @@ class Scanner:
             is_survey: Whether those are plain gradients, whose product is the change's first-order effect.
         """
         torch.set_num_threads(1)
-        log, first, count = self._log, task.parts[0].row, task.parts[-1].rows.stop - task.parts[0].row
+        log, first, count = self._log, task.rows.start, task.rows.stop - task.rows.start
         sizes = np.zeros(count, self._types[0]) if task.needs_sizes else None
         answers = np.stack(task.begun) if task.begun else np.zeros((len(directions), count), self._types[1])
+
+        def add_mark(row: int, number: int, position: int | None = None) -> None:
+            if sizes is not None and self._count >= _WORTH_MARKS:
+                sizes["mark"][row - first] = log.mark(number, position)
 
         def read() -> Iterator[_Change]:
             model = lru_cache(2)(log.model)
@@ -93,8 +103,11 @@ class Scanner:
                 if part.has_step:
                     if sizes is not None:
                         sizes["model_norm"][part.row - first] = length(end[: self._count])
+                    add_mark(part.row, part.stretch.after)
                     yield end, start
-                yield from ((log.update(sent.round, sent.position), None) for sent in part.updates(log))
+                for sent in part.updates(log):
+                    add_mark(sent.row, sent.round, sent.position)
+                    yield log.update(sent.round, sent.position), None
 
         with torch.no_grad(), np.errstate(over="ignore", invalid="ignore"):  # What is not finite is reported later.
             changes = read()

@@ -72,7 +72,7 @@ class CaseFile:
         if self.released - min(log.rounds) > MAX_ROUNDS:
             raise InsufficientEvidenceError(f"the rounds' numbers span more than the limit of {MAX_ROUNDS:,}")
         asked = step.params if (step := findings.step("similarity")) else {}
-        self._recorded_claim = claim = Claim.recorded(asked)
+        claim = Claim.recorded(asked)
         are_same = set(self.samples) == {sample.sha256 for sample in recorded}
         self.trusts_scale = inquiry.trust_scale or (are_same and bool(asked.get("trust_scale")))
         if not are_same:
@@ -90,7 +90,8 @@ class CaseFile:
         """Whether the stream's results, if it has any, are about other samples, another model or another claim."""
         recorded = dict.fromkeys((sample.sha256, sample.released) for sample in self.findings.of(Sample))
         is_alike = list(recorded) == [(digest, self.released) for digest in self.samples]
-        return not is_alike or self.claim.key != self._recorded_claim.key
+        step = self.findings.step("similarity")
+        return not is_alike or self.claim.key != Claim.recorded(step.params if step else {}).key
 
     @property
     def inputs(self) -> list[Path | None]:
@@ -170,13 +171,14 @@ class CaseFile:
 
     @cached_property
     def scan_file(self) -> RowFile:
-        """Where this question's rows are kept."""
-        return self._file_for([*self.samples, self.scanning.has_pushes])
+        """Where this question's rows are kept. The same bytes are another input in a .txt than in a .json."""
+        kinds = [path.suffix.lower() for path in self.samples.values()]
+        return self._file_for([*self.samples, *kinds, self.scanning.has_pushes])
 
     @cached_property
     def scan(self) -> Scan:
         """The pass over the log, from the cache as far as it is there."""
-        if self.inquiry.model is not None or not self.scanning.is_finished(self.scan_file):
+        if not self.scanning.is_finished(self.scan_file):
             self.scanning.fill([(self.probe, self.scan_file)])
         return self.scanning.scan_in(self.scan_file)
 
@@ -208,7 +210,7 @@ class CaseFile:
         asked = [
             (Probe(self.log, self.network, samples[digest], self.released, self.claim), file)
             for digest, file in files.items()
-            if self.inquiry.model is not None or not self.scanning.is_projected(file)
+            if not self.scanning.is_projected(file)
         ]
         for at in range(0, len(asked), count):
             self.scanning.fill(asked[at : at + count], is_control=True)

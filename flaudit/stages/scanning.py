@@ -12,7 +12,7 @@ from flaudit.methods.influence.calibration import calibration
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.ahead import HashingAhead
 from flaudit.roundlog.replay import Replayed
-from flaudit.scan.cache import RowFile, folder_for
+from flaudit.scan.cache import RowFile, all_locked, folder_for
 from flaudit.scan.rows import COMPARED, PROJECTED, Scan, answer_type, size_type, stretches_of, survey_of
 from flaudit.stages.settings import Inquiry
 from flaudit.support.cpus import usable_cpus
@@ -42,6 +42,7 @@ class Scanning:
     def __init__(self, log: RoundLog, released: int, inquiry: Inquiry) -> None:
         self._log, self._released, self._inquiry = log, released, inquiry
         self._held, self._ahead = ExitStack(), ExitStack()
+        self._filled: set[str] = set()
         self._stretches = stretches_of(log, released)
         self._rows = slice(1, self._stretches[-1].rows.stop)
         values = sum(tensor.size for tensor in log.layout.tensors)
@@ -61,8 +62,12 @@ class Scanning:
         return RowFile(folder, identity, answer_type(self._log), self._rows.stop)
 
     def is_projected(self, file: RowFile) -> bool:
-        """Return whether every change has its influence, which is all that a control needs."""
-        return file.has(self._rows, PROJECTED) and self._sizes.has(self._rows)
+        """Return whether every change has its influence, which is all that a control needs.
+
+        The code behind `--model` may have changed since an earlier run, which only `fill` finds out.
+        """
+        is_current = self._inquiry.model is None or file.name in self._filled
+        return is_current and file.has(self._rows, PROJECTED) and self._sizes.has(self._rows)
 
     def is_finished(self, file: RowFile) -> bool:
         """Return whether a question's scan is whole."""
@@ -73,7 +78,15 @@ class Scanning:
         return Scan(self._log, self._stretches, self._sizes.rows, file.rows)
 
     def fill(self, asked: Sequence[tuple["Probe", RowFile]], *, is_control: bool = False) -> None:
-        """Finish the scans of some questions in one pass. A control needs neither pushes nor resemblance."""
+        """Finish the scans of some questions in one pass. A control needs neither pushes nor resemblance.
+
+        Another run of one of these questions is waited for, or its survey would replace rows that are being judged.
+        """
+        with all_locked(file for _, file in asked):
+            self._fill(asked, is_control=is_control)
+        self._filled.update(file.name for _, file in asked)
+
+    def _fill(self, asked: Sequence[tuple["Probe", RowFile]], *, is_control: bool) -> None:
         from flaudit.methods.influence.directions import Directions
         from flaudit.scan.filling import Question, fill_scan
         from flaudit.scan.whitening import MOMENTS
@@ -123,5 +136,5 @@ class Scanning:
         folder = folder_for(self._log, self._inquiry.cache_dir)
         file = self._held.enter_context(closing(RowFile(folder, self._identity, size_type(self._log), self._rows.stop)))
         if file.has(self._rows):  # An earlier question hashed these very files.
-            self._log.take_as_verified(self._released)
+            self._log.take_as_verified(filter(None, map(int, file.rows["mark"])))
         return file

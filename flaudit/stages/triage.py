@@ -1,11 +1,12 @@
 """Many unrelated samples: a verdict for each, from as few passes over the log as memory allows."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from flaudit.errors import FlauditError, InsufficientEvidenceError, InvalidInputError, RuleError, UsageError
 from flaudit.findings import Findings
@@ -53,10 +54,19 @@ class Triage:
         return [(sorted(clients), [self.samples[at] for at in sorted(places)]) for clients, places in groups]
 
 
-def triage(log: Path | str, inquiry: Inquiry, judgement: Judgement = Judgement()) -> Triage:
+def triage(
+    log: Path | str,
+    inquiry: Inquiry,
+    judgement: Judgement = Judgement(),
+    *,
+    label: Sequence[str] = (),
+    expected: Sequence[str] = (),
+    answer: Sequence[str] = (),
+) -> Triage:
     """Judge each file of `inquiry.sample` on its own. The rest of the inquiry holds for all of them.
 
     A sample that cannot be judged does not stop the others. A missing file, or a fault of the log, does.
+    `label`, `expected` and `answer` take the place of the inquiry's: one for each sample, in order, or one for all.
     """
     refuse_idle(inquiry, judgement)
     if judgement.rounds is not None or judgement.clients is not None:
@@ -65,12 +75,23 @@ def triage(log: Path | str, inquiry: Inquiry, judgement: Judgement = Judgement()
         raise UsageError(f"triage takes 1 to {MAX_SAMPLES} samples, each with --sample, not {len(inquiry.sample)}")
     if not is_log(Path(log)) and Path(log).exists():
         raise UsageError(f"triage takes a log, and {log} is none")
-    inquiries = [replace(inquiry, sample=[path]) for path in inquiry.sample]
+    inquiries = _one_each(inquiry, {"label": label, "expected": expected, "answer": answer})
     with closing(scanned_cases(Path(log), inquiries)) as cases:
         outcomes = [
             _attempt(partial(_findings_of, case, judgement)) if isinstance(case, CaseFile) else case for case in cases
         ]
     return Triage(inquiry.sample, outcomes, judgement.alpha or DEFAULT_ALPHA)
+
+
+def _one_each(inquiry: Inquiry, claims: Mapping[str, Sequence[str]]) -> list[Inquiry]:
+    each: list[dict[str, Any]] = [{"sample": [path]} for path in inquiry.sample]
+    for name, given in claims.items():
+        texts = [given] if isinstance(given, str) else given
+        if len(texts) not in (0, 1, len(each)):
+            raise UsageError(f"give --{name} once, or once for each of the {len(each)} samples, not {len(texts)} times")
+        for own, text in zip(each, cycle(texts), strict=False):
+            own[name] = text
+    return [replace(inquiry, **own) for own in each]
 
 
 def scanned_cases(
@@ -85,12 +106,13 @@ def scanned_cases(
         cases = [CaseFile(first.findings, first.log, inquiry, first) for inquiry in inquiries]
         scanning, _ = first.scanning, first.network
         scanning.has_pushes &= with_pushes
-        for at in range(0, len(cases), scanning.at_once):
+        while cases:
             with ExitStack() as stack:
-                group = [stack.enter_context(closing(case)) for case in cases[at : at + scanning.at_once]]
+                group = [stack.enter_context(closing(case)) for case in cases[: scanning.at_once]]
+                del cases[: len(group)]  # A case holds the model's outputs, which can be large.
                 checked = [_attempt(partial(_checked, case)) for case in group]
                 # Equal files with the same claim share one scan.
-                ready = {(*case.samples, *case.claim.key): case for case in checked if isinstance(case, CaseFile)}
+                ready = {case.scan_file.name: case for case in checked if isinstance(case, CaseFile)}
                 if unfinished := [case for case in ready.values() if not scanning.is_finished(case.scan_file)]:
                     scanning.fill([(case.probe, case.scan_file) for case in unfinished])
                 if ready:

@@ -11,6 +11,7 @@ from flaudit.report.investigation import investigate
 from flaudit.stages.attribution import attribute
 from flaudit.stages.settings import Inquiry
 from flaudit.stages.similarity import similarity
+from flaudit.stages.triage import triage
 
 TASKS = ["multi-label", "regression", "segmentation"]
 
@@ -164,3 +165,14 @@ def test_claim_that_does_not_fit_is_refused(federation, task, asked, error, mess
     asked = {name: run.save("odd", value) if isinstance(value, np.ndarray) else value for name, value in asked.items()}
     with pytest.raises(error, match=message):
         attribute(run.log, Inquiry(sample=run.trap(), **asked))
+
+
+@pytest.mark.parametrize("kind", TASKS)
+def test_triage_takes_an_expected_answer_for_each_sample(federation, kind, tmp_path):
+    run = federation(kind)
+    at = errors(run, kind)[0]
+    asked = [trapped(run)[1], {"sample": run.save("x", run.x[at]), "expected": run.save("y", run.y[at])}]
+    samples, expected = ([str(own[name]) for own in asked] for name in ("sample", "expected"))
+    together = triage(run.log, Inquiry(sample=samples, cache_dir=tmp_path), expected=expected)
+    pairs = zip(samples, expected, strict=True)
+    assert list(together.outcomes) == [attribute(run.log, Inquiry(sample=one, expected=own)) for one, own in pairs]

@@ -12,6 +12,8 @@ from flaudit.errors import InsufficientEvidenceError, InvalidInputError
 from flaudit.model.huggingface import chat
 from flaudit.model.samples import load_samples
 from flaudit.roundlog import RoundLog
+from flaudit.stages.settings import Inquiry
+from flaudit.stages.similarity import similarity
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %} {{ m.role }} {{ m.content }}{% endfor %} assistant"
 
@@ -28,6 +30,16 @@ def load(site, name, contents=None, base=None):
         (site.folder / name).write_text(contents if isinstance(contents, str) else json.dumps(contents))
     with RoundLog(site.log) as log:
         return load_samples(site.folder / name, log.run, base)
+
+
+def test_text_that_is_renamed_to_json_is_a_new_question(site):
+    def measured(name, cache):
+        (site.folder / name).write_text('{"text": "a b"}')
+        return similarity(site.log, Inquiry(sample=site.folder / name, cache_dir=site.folder / cache))
+
+    converted(site, "bert")
+    measured("x.txt", "used")
+    assert measured("x.json", "used") == measured("x.json", "fresh")
 
 
 def test_text_is_taken_whole_or_refused(site):

@@ -1,16 +1,21 @@
 import errno
+import fcntl
 import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from flaudit.errors import RuleError
 from flaudit.findings.schema import ClientFinding, Push
 from flaudit.methods.influence.calibration import calibration
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.stored import Stored
+from flaudit.scan.cache import RowFile
 from flaudit.stages.attribution import attribute
+from flaudit.stages.casefile import open_case
 from flaudit.stages.settings import Inquiry
 from flaudit.stages.similarity import similarity
 
@@ -18,6 +23,13 @@ from flaudit.stages.similarity import similarity
 @pytest.fixture
 def inquiry(incident, tmp_path):
     return Inquiry(sample=incident.trap, cache_dir=tmp_path)
+
+
+@pytest.fixture
+def short(inquiry, monkeypatch):
+    """A question about the first rounds, on a model that passes for large."""
+    monkeypatch.setattr("flaudit.scan.scanner._WORTH_MARKS", 0)
+    return replace(inquiry, released=5)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +41,8 @@ def inquiry(incident, tmp_path):
     ],
     ids=["missing", "cut", "overwritten"],
 )
-def test_scan_is_rebuilt(incident, inquiry, tmp_path, damage):
+def test_scan_is_rebuilt(incident, short, tmp_path, damage):
+    inquiry = replace(short, released=15)
     measured = similarity(incident.log, inquiry)
     wholes = {scan: scan.read_bytes() for scan in tmp_path.iterdir()}
     expected = attribute(measured, inquiry).lines
@@ -46,19 +59,66 @@ def test_later_stages_read_no_update_again(incident, inquiry, monkeypatch):
     assert set(attribute(measured, inquiry).flagged_clients) == incident.attackers
 
 
-def test_second_question_hashes_no_update_unless_the_log_was_written_to(incident, inquiry, tmp_path, monkeypatch):
+def test_second_question_hashes_no_update_unless_the_log_was_written_to(incident, short, tmp_path, monkeypatch):
     log, hashed, check = Path(shutil.copy(incident.log, tmp_path)), [], Stored.checked
     monkeypatch.setattr(Stored, "checked", lambda stored, values: hashed.append(stored.name) or check(stored, values))
 
     def updates_hashed_for(task):
         hashed.clear()
-        similarity(log, replace(inquiry, task=task))
+        similarity(log, replace(short, task=task))
         return sum("update" in name for name in hashed)
 
-    assert updates_hashed_for(None) == 620
-    assert updates_hashed_for("classification") == 0
+    first = updates_hashed_for(None)
+    assert updates_hashed_for("classification") == first - 50
     log.write_bytes(log.read_bytes())
-    assert updates_hashed_for("classification") == 620
+    assert updates_hashed_for("classification") == first
+
+
+def test_second_question_finds_a_bit_that_flipped_without_a_write(incident, short, tmp_path, monkeypatch):
+    monkeypatch.setattr("flaudit.roundlog.hdf5.file_identity", lambda _: "as it was")
+    with RoundLog(path := Path(shutil.copy(incident.log, tmp_path))) as log:
+        offset = path.read_bytes().index(log.update(3, 4).tobytes())
+    similarity(path, short)
+    np.memmap(path, mode="r+")[offset] ^= 1
+    with pytest.raises(RuleError, match=r"RL-013|round 3 was altered"):
+        similarity(path, replace(short, task="classification"))
+
+
+def test_no_other_run_of_the_question_can_write_during_a_scan(incident, short, tmp_path, monkeypatch):
+    def put_if_locked(file, start, rows):
+        if "progress" in rows.dtype.names:
+            with next(tmp_path.glob(f"{file.name}*")).open() as other, pytest.raises(BlockingIOError):
+                fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            written.append(start)
+        put(file, start, rows)
+
+    put, written = RowFile.put, []
+    monkeypatch.setattr(RowFile, "put", put_if_locked)
+    similarity(incident.log, short)
+    assert written
+
+
+def test_finished_rows_stay_as_they_are_while_another_run_scans(incident, short, tmp_path, monkeypatch):
+    def put_and_look(file, start, rows):
+        put(file, start, rows)
+        same.append(np.array_equal(case.scan.answers["influence"], expected))
+
+    put, same = RowFile.put, []
+    with open_case(incident.log, short) as case:
+        expected = case.scan.answers["influence"].copy()
+        max(tmp_path.iterdir(), key=lambda path: path.stat().st_size).unlink()  # The sizes.
+        monkeypatch.setattr(RowFile, "put", put_and_look)
+        similarity(incident.log, short)
+    assert set(same) == {True}
+
+
+def test_scan_beyond_the_limit_stays_for_the_next_stage(incident, short, tmp_path, monkeypatch):
+    monkeypatch.setattr("flaudit.scan.cache.MAX_BYTES", 1)
+    for released in (3, 4, 5):
+        measured = similarity(incident.log, replace(short, released=released))
+    assert len(list(tmp_path.iterdir())) == 3
+    monkeypatch.setattr(RowFile, "put", lambda *_: pytest.fail("the log was scanned again"))
+    assert attribute(measured, short).verdict
 
 
 def test_large_model_is_not_run_for_each_update_and_gets_the_same_judgement(incident, inquiry, monkeypatch):
@@ -71,16 +131,16 @@ def test_large_model_is_not_run_for_each_update_and_gets_the_same_judgement(inci
     assert None not in {push.push for push in expected.of(Push)}
 
 
-def test_scan_is_private(incident, inquiry, tmp_path):
-    similarity(incident.log, inquiry)
+def test_scan_is_private(incident, short, tmp_path):
+    similarity(incident.log, short)
     assert [path.stat().st_mode & 0o077 for path in tmp_path.iterdir()] == [0, 0]
 
 
-def test_another_version_of_the_method_does_not_reuse_a_scan(incident, inquiry, tmp_path, monkeypatch):
-    similarity(incident.log, inquiry)
+def test_another_version_of_the_method_does_not_reuse_a_scan(incident, short, tmp_path, monkeypatch):
+    similarity(incident.log, short)
     other = calibration().model_copy(update={"version": "other"})
     monkeypatch.setattr("flaudit.stages.scanning.calibration", lambda: other)
-    similarity(incident.log, inquiry)
+    similarity(incident.log, short)
     assert len(list(tmp_path.iterdir())) == 3  # The sizes are shared.
 
 

@@ -7,15 +7,19 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from flaudit.behaviour import reference
 from flaudit.behaviour.probe import Probe
+from flaudit.cli.main import app
 from flaudit.datasets import load_dataset
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.findings import Findings, read_findings
+from flaudit.findings.schema import Sample
 from flaudit.roundlog import RoundLog
 from flaudit.stages.attribution import attribute
 from flaudit.stages.settings import Inquiry
+from flaudit.stages.similarity import similarity
 from flaudit.stages.triage import Triage, scanned_cases, triage
 
 
@@ -109,3 +113,18 @@ def test_open_files_do_not_grow_with_the_samples(incident, tmp_path, monkeypatch
     counts = [len(os.listdir("/proc/self/fd")) for case in scanned_cases(incident.log, inquiries) if case.trace.updates]  # noqa: PTH208
     assert len(counts) == 6
     assert counts[-2:] == counts[:2]
+
+
+def test_command_gives_each_sample_its_own_label(incident, samples, monkeypatch):
+    def run(*labels):
+        asked = [f"--sample={samples[1]}", f"--sample={samples[1]}", *(f"--label={label}" for label in labels)]
+        arguments = ["triage", str(incident.log), *asked, "--released=5", "--json"]
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+    printed = []
+    monkeypatch.setattr("flaudit.cli.triage.write_lines", printed.extend)
+    (sample,) = similarity(incident.log, Inquiry(sample=samples[1], released=5)).of(Sample)
+    run(sample.label, 9 - sample.label)
+    assert [row["verdict"] is None for row in json.loads(*printed)["samples"]] == [False, True]
+    with pytest.raises(UsageError, match="once for each of the 2 samples"):
+        run(1, 2, 3)
