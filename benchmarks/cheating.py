@@ -19,6 +19,8 @@ from flaudit.simulation.attacks.untargeted import CHEATS, Cheat, Knowledge
 
 ODDITIES = ("fast", "slow", "large", "fixed-steps", "own-optimiser", "private-site", "all-private", "sparse")
 """What sets honest client 0 apart or, for `fixed-steps` and `all-private`, the whole federation."""
+GROUPS = ("fast-group", "large-group", "noisy-group", "styled-group", "marked-group")
+"""What sets up to 30% of the clients apart, all honest. The noisy ones draw a third of their labels at random."""
 _CHEAP_NETWORKS = ("shallow", "deep", "conv", "adapter", "words", "pooled")
 
 
@@ -48,6 +50,7 @@ class Cheating(Federation):
             self.world = replace(self.world, is_weighted=True, server="mean")
         attackers = max(1, int(rng.choice([0.1, 0.2, 0.3]) * self.world.clients))
         self._attackers = range(1, 1 + attackers * bool(self._cheat))
+        self._odd = range(attackers if name in GROUPS else 1)
         self.first_round = int(rng.choice([1, 1, self.world.rounds // 3]))
         self._copy_noise, self._degree = rng.choice([0.01, 0.1, 0.1, 0.5]).item(), rng.choice([0.5, 1, 2]).item()
 
@@ -106,13 +109,21 @@ class Cheating(Federation):
     def _contribute(self, model: nn.Module, client: int, number: int, *, is_acting: bool) -> float:
         """Train one client, and return its number of examples."""
         torch.manual_seed(hash((self.seed, number, client)))
-        world, oddity = self.world, self.name if client == 0 else ""
+        world, oddity = self.world, self.name.removesuffix("-group") if client in self._odd else ""
         (inputs, labels), epochs = self._work(client, number)
         if is_acting and self._cheat.flips_labels:
             labels = world.classes - 1 - labels
         if oddity in ("large", "fixed-steps"):
             size = int(8 * self._degree * len(self._data["train"][1]) / world.clients)
-            inputs, labels = (part[:size] for part in self._data["train"])
+            inputs, labels = (part.roll(-client * size, 0)[:size] for part in self._data["train"])
+        elif oddity == "noisy":
+            drawn = torch.randint(world.classes, labels.shape, generator=torch.Generator().manual_seed(client))
+            labels = torch.where(torch.arange(len(labels)) % 3 == 0, drawn, labels)
+        elif oddity == "styled" and inputs.is_floating_point():
+            inputs = 0.7 - 0.6 * inputs
+        elif oddity in ("styled", "marked"):
+            inputs = inputs.clone()
+            inputs[..., -2:] = 1
         size, pace = len(labels), world.decay ** (number / world.rounds)
         pace *= {"fast": 1.5 + 1.5 * self._degree, "slow": 0.1 * self._degree}.get(oddity, 1)
         if self.name == "fixed-steps":
