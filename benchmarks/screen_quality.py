@@ -57,7 +57,7 @@ def measure(path: Path, first_round: int = 1, *, with_rivals: bool = True) -> Re
             "is_silo": len(clients) <= 20,
             "named": named | {"screen": sorted({alert.client for alert in alerts})},
             "signs": [alert.evidence["sign"] for alert in alerts],
-            "untargeted": is_untargeted(log, acted, 1),
+            "untargeted": is_untargeted(log, acted, threads=1),
         }
 
 

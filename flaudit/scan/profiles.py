@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,12 +54,36 @@ class Profiles(NamedTuple):
 
 def profiles_of(log: RoundLog, cache_dir: Path | None, threads: int | None, scheduler: str | None) -> Profiles:
     """Return the profiles. Only rounds that are new, or whose files were written to, are read."""
-    stretches = _all_stretches(log)
-    profiler, count = _Profiler(log), stretches[-1].rows.stop
-    identity = [_PROFILE, str(log.path.resolve()), profiler.seed]
+    return _kept(log, _all_stretches(log), [], cache_dir, threads, scheduler)
+
+
+def profiles_near(log: RoundLog, rounds: Collection[int], cache_dir: Path | None, threads: int | None) -> Profiles:
+    """Return the profiles of just the few stretches that lie nearest to some rounds."""
+    wanted, row = np.array(list(rounds)), 0
+
+    def distance(stretch: Stretch) -> tuple[int, int]:
+        return int(np.maximum(stretch.before + 1 - wanted, wanted - stretch.after).clip(min=0).min()), -stretch.row
+
+    nearest = []
+    for stretch in sorted(sorted(_all_stretches(log), key=distance)[:_NEAR]):
+        nearest.append(stretch._replace(row=row))
+        row = nearest[-1].rows.stop
+    return _kept(log, nearest, [stretch.after for stretch in nearest], cache_dir, threads, None)
+
+
+def _kept(
+    log: RoundLog,
+    stretches: list[Stretch],
+    name: list[int],
+    cache_dir: Path | None,
+    threads: int | None,
+    scheduler: str | None,
+) -> Profiles:
+    profiler, count = _Profiler(log), stretches[-1].rows.stop if stretches else 1
+    identity = [_PROFILE, str(log.path.resolve()), profiler.seed, *name]
     with ExitStack() as stack:
         file = stack.enter_context(closing(RowFile(folder_for(log, cache_dir), identity, profiler.row_type, count)))
-        keys = _keys_of(log, stretches[1:])
+        keys = _keys_of(log, stretches)
         missing = [
             part
             for part in parts_of(keys)
@@ -68,23 +92,7 @@ def profiles_of(log: RoundLog, cache_dir: Path | None, threads: int | None, sche
         for part, rows in stack.enter_context(closing(_read(log, profiler, missing, threads, scheduler))):
             rows["key"] = keys[part.stretch]
             file.put(part.row, rows)
-    return Profiles(log, stretches[1:], file.rows, [grid.shape for grid in profiler.grids])
-
-
-def profiles_near(log: RoundLog, rounds: Collection[int], threads: int | None) -> Profiles:
-    """Return the profiles of just the few stretches that lie nearest to some rounds. They are not kept."""
-    stretches, wanted, row = _all_stretches(log)[1:], np.array(list(rounds)), 0
-
-    def distance(stretch: Stretch) -> tuple[int, int]:
-        return int(np.maximum(stretch.before + 1 - wanted, wanted - stretch.after).clip(min=0).min()), -stretch.row
-
-    nearest = []
-    for stretch in sorted(sorted(stretches, key=distance)[:_NEAR]):
-        nearest.append(stretch._replace(row=row))
-        row = nearest[-1].rows.stop
-    profiler = _Profiler(log)
-    rows = np.concatenate([rows for _, rows in _read(log, profiler, list(parts_of(nearest)), threads, None)])
-    return Profiles(log, nearest, rows, [grid.shape for grid in profiler.grids])
+    return Profiles(log, stretches, file.rows, [grid.shape for grid in profiler.grids])
 
 
 def _all_stretches(log: RoundLog) -> list[Stretch]:
@@ -92,7 +100,7 @@ def _all_stretches(log: RoundLog) -> list[Stretch]:
     if (before := stretches[-1].after) < last:
         size = log.rounds.stored_until(last) - log.rounds.stored_until(before)
         stretches.append(Stretch(before, last, stretches[-1].rows.stop, size))
-    return stretches
+    return stretches[1:]
 
 
 def _read(
@@ -108,8 +116,8 @@ def _read(
 
 def _keys_of(log: RoundLog, stretches: list[Stretch]) -> dict[Stretch, int]:
     """Each record holds the digest of the one before, so a stretch's last stands for all that it rests on."""
-    files = {number: log.source.fingerprint(f"{names.ROUNDS}/{names.round_folder(number)}") for number in log.rounds}
-    marks = ((stretch, [files[at] for at in (stretch.before, *stretch.recorded(log))]) for stretch in stretches)
+    mark = cache(lambda number: log.source.fingerprint(f"{names.ROUNDS}/{names.round_folder(number)}"))
+    marks = ((stretch, [mark(at) for at in (stretch.before, *stretch.recorded(log))]) for stretch in stretches)
     return {stretch: int(_digest(log, stretch.after, *texts)[:15], 16) for stretch, texts in marks}
 
 

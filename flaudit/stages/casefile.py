@@ -199,7 +199,7 @@ class CaseFile:
         from flaudit.methods.screening.alerts import is_untargeted
 
         key = frozenset((client, number) for client, rounds in accused.items() for number in rounds)
-        return self._once(key, partial(is_untargeted, self.log, accused, self.inquiry.threads))
+        return self._once(key, partial(is_untargeted, self.log, accused, self.inquiry.cache_dir, self.inquiry.threads))
 
     def scans_of(self, inputs: AnyArray) -> Iterator[Scan]:
         """Yield a control's scan for each of these inputs, with as few passes as memory allows."""

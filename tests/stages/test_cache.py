@@ -52,11 +52,15 @@ def test_scan_is_rebuilt(incident, short, tmp_path, damage):
         assert {scan: scan.read_bytes() for scan in wholes} == wholes
 
 
-def test_later_stages_read_no_update_again(incident, inquiry, monkeypatch):
+def test_later_stages_read_a_dozen_rounds_once_and_no_update_again(incident, inquiry, monkeypatch):
     monkeypatch.setattr("flaudit.stages.scanning._SMALL_VALUES", 100)
-    measured = similarity(incident.log, inquiry)
-    monkeypatch.setattr(RoundLog, "update", lambda *_: pytest.fail("an update was read twice"))
-    assert set(attribute(measured, inquiry).flagged_clients) == incident.attackers
+    measured, read, update = similarity(incident.log, inquiry), [], RoundLog.update
+    monkeypatch.setattr(RoundLog, "update", lambda log, *place: read.append(place) or update(log, *place))
+    for _ in range(2):
+        assert set(attribute(measured, inquiry).flagged_clients) == incident.attackers
+    assert len(read) == len(set(read))
+    assert len({number for number, _ in read}) == 12  # They tell a backdoor from untargeted damage.
+    assert {number for number, _ in read} >= set(incident.rounds)
 
 
 def test_second_question_hashes_no_update_unless_the_log_was_written_to(incident, short, tmp_path, monkeypatch):

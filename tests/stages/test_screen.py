@@ -69,6 +69,8 @@ def test_names_the_cheats_and_nobody_else(run, attack, kind):
 
 
 def test_suspects_the_backdoor_in_its_rounds(incident):
+    with RoundLog(incident.log) as log:
+        assert not is_untargeted(log, dict.fromkeys(map(str, incident.attackers), incident.rounds))
     alerts = [alert for alert in screen(incident.log).of(Alert) if alert.kind == "backdoor"]
     assert {alert.client for alert in alerts} == set(map(str, incident.attackers))
     assert all(set(alert.rounds) <= set(incident.rounds) for alert in alerts)
@@ -168,15 +170,6 @@ def test_tells_untargeted_damage_from_what_may_be_a_backdoor(run, attack, expect
     path, attackers = run(attack)
     with RoundLog(path) as log:
         assert is_untargeted(log, dict.fromkeys(attackers, range(6, 11))) == expected
-
-
-def test_backdoor_is_told_from_damage_by_the_rounds_near_it(incident, monkeypatch):
-    read, update = set(), RoundLog.update
-    monkeypatch.setattr(RoundLog, "update", lambda self, number, at: read.add(number) or update(self, number, at))
-    with RoundLog(incident.log) as log:
-        assert not is_untargeted(log, dict.fromkeys(map(str, incident.attackers), incident.rounds))
-        assert len(read) == 12 < max(log.rounds)
-    assert read >= set(incident.rounds)
 
 
 def test_long_log_is_compared_era_by_era(run, monkeypatch):

@@ -1,6 +1,7 @@
 """From the signs to alerts in plain words."""
 
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 from pydantic import JsonValue
@@ -49,14 +50,16 @@ def alerts_of(history: History, alpha: float) -> list[Alert]:
 
 
 @np.errstate(all="ignore")
-def is_untargeted(log: RoundLog, accused: Mapping[str, Collection[int]], threads: int | None = None) -> bool:
+def is_untargeted(
+    log: RoundLog, accused: Mapping[str, Collection[int]], cache_dir: Path | None = None, threads: int | None = None
+) -> bool:
     """Return whether most of these clients' updates in these rounds do damage that can have no target.
 
     Only a few rounds are read, whatever the size of the log. Long updates prove nothing, since a backdoor's are too.
     """
     if not (rounds := {number for numbers in accused.values() for number in numbers}):
         return False
-    if len((history := History(profiles_near(log, rounds, threads))).clients) < MIN_PEERS:
+    if len((history := History(profiles_near(log, rounds, cache_dir, threads))).clients) < MIN_PEERS:
         return False
     signs, sent = Signs(history), zip(history.senders.tolist(), history.rounds.tolist(), strict=True)
     is_accused = np.array([number in accused.get(history.clients[sender], ()) for sender, number in sent])
