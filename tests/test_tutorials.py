@@ -78,7 +78,7 @@ def test_tutorial_gives_the_output_that_it_shows(name, tmp_path):
     for shown, output in follow(ROOT / f"docs/tutorials/{name}.md", tmp_path):
         assert substance(output) == substance(shown)
         assert scores(output) == pytest.approx(scores(shown), rel=0.25)
-    assert "The model holds a backdoor" in (tmp_path / "report.html").read_text()
+    assert "The evidence points to a backdoor" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "bundle/index.html").is_file()
 
 

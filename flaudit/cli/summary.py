@@ -22,6 +22,7 @@ from flaudit.report.outcome import (
     named_by_analyst,
     outcome_of,
     plain_score,
+    status_of,
 )
 from flaudit.support.wording import listed, spans
 
@@ -132,7 +133,8 @@ def _numbers(judged: ClientFinding) -> tuple[str, str]:
 def _conclusions(findings: Findings, naming: Naming) -> Iterator[str]:
     outcome = outcome_of(findings)
     if (verdict := findings.verdict) is not None:
-        yield f"Verdict: {_VERDICTS[outcome]}. {verdict.reason} {as_strong(verdict.evidence.get('p_value'))}"
+        rarity = as_strong(verdict.evidence.get("p_value"), has_controls="controls" in verdict.evidence)
+        yield f"Verdict: {_VERDICTS[outcome]}. {verdict.reason} {rarity}"
     elif findings.step("detect-rounds") is not None:
         yield "This method flags some rounds of any log. Run flaudit attribute for a verdict."
     elif outcome in ("leads", "quiet"):
@@ -144,9 +146,9 @@ def _conclusions(findings: Findings, naming: Naming) -> Iterator[str]:
     yield from (f"Caution: {caution}" for caution in cautions_of(findings))
     for erasure in findings.of(Erasure):
         names = listed(naming.clients(erasure.clients), MAX_NAMES)
-        yield f"Removal of {names}, as the analyst asked: {_account(erasure, naming)}"
+        yield f"Removal of {names}, as the analyst asked: {_account(erasure, outcome, naming)}"
     for repair in findings.of(Repair):
-        yield f"Repair: {_account(repair, naming)}"
+        yield f"Repair: {_account(repair, outcome, naming)}"
         if isinstance(bound := repair.evidence.get("bound"), dict):
             distance, theorem, corrected = map(bound.get, ("distance", "theorem", "corrected"))
             yield (
@@ -155,6 +157,6 @@ def _conclusions(findings: Findings, naming: Naming) -> Iterator[str]:
             )
 
 
-def _account(result: Repair | Erasure, naming: Naming) -> str:
+def _account(result: Repair | Erasure, outcome: str, naming: Naming) -> str:
     written = result.path and f"Written to {naming.path(result.path)}."
-    return " ".join(filter(None, [f"{result.status}.", result.reason, expected_loss(result), written]))
+    return " ".join(filter(None, [f"{status_of(result, outcome)}.", result.reason, expected_loss(result), written]))

@@ -98,12 +98,12 @@ def _summary(result: "Triage", rows: list[dict[str, Any]]) -> Iterator[str]:
         )
         for row in rows
     )
-    yield from table([("Sample", "Verdict", "p-value", "Attackers", "Rounds"), *cells])
+    yield from table([("Sample", "Verdict", "p-value", "Suspects", "Rounds"), *cells])
     if groups := [(", ".join(clients), ", ".join(map(str, samples))) for clients, samples in result.groups]:
-        yield from ["", *table([("Attackers", "Samples that point to them"), *groups])]
+        yield from ["", *table([("Suspects", "Samples that point to them"), *groups])]
     yield ""
     yield (
-        f"Each sample names an innocent client with a chance of up to {result.alpha:g}. "
+        f"In calibration, a sample named an innocent client with a chance of up to {result.alpha:g}. "
         f"Among these, expect up to {result.expected_false_accusations:.2g} false accusations."
     )
     yield from (f"Not judged: {row['sample']}: {row['reason']}" for row in rows if not row["verdict"])

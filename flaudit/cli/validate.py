@@ -41,14 +41,18 @@ def _bundle(path: Path, expect: str | None, log: Path | None, findings: Path | N
     from flaudit.report.disclosure.checking import validate_bundle
 
     record, digest = validate_bundle(path, expect=expect, log=log, findings=findings)
-    updates, against = sum(entry.update is not None for entry in record.sent), ["log"] * bool(log or findings)
-    against += ["findings"] * bool(findings)
+    updates = sum(entry.update is not None for entry in record.sent)
+    against = ["bundle's digest"] * ((expect or "").strip().lower() == digest)
+    against += ["log"] * bool(log or findings) + ["findings"] * bool(findings)
     facts: dict[str, object] = {"digest": digest, "log_digest": record.log_digest, "client": record.client}
     return facts | {"updates": updates, "checked_against": against}, [
         ("Valid", f"{path}, with {counted(updates, 'update')} of client {record.client}"),
         ("Digest", digest),
         ("Log", record.log_digest),
-        ("Checked against", f"the {' and the '.join(against)}" if against else "itself only, without the log"),
+        (
+            "Checked against",
+            f"the {' and the '.join(against)}" if against else "itself only, which does not show who last wrote it",
+        ),
     ]
 
 

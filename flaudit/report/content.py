@@ -67,17 +67,23 @@ class Incident:
         outcome: The verdict, told apart by who reached it, or else what was done without a sample.
         named_by_analyst: Which of `rounds` and `clients` are an analyst's decision.
         own_verdict: The last verdict of a method, if one stands beside that decision.
+        own_suspects: The clients whose updates that method flagged, likewise.
+        is_by_steps: Whether `evidence` is about the steps between global models, rather than a client's updates.
+        score_before_ceiling: The highest score, if it was lowered because that client may be a sole source.
         controls: How many of the operator's own errors were investigated for comparison.
         likeness: Empty unless the findings rest on this release's calibration.
-        highest_other_score: Among the clients that are not suspects.
+        highest_other_score: Among the clients that are not suspects, unless only their attendance was judged.
     """
 
     verdict: Literal["backdoor", "no-evidence", "inconclusive", "not-investigated"]
     outcome: Outcome
     named_by_analyst: list[str]
     own_verdict: str | None
+    own_suspects: list[str]
     reason: str
     evidence: dict[str, float]
+    is_by_steps: bool
+    score_before_ceiling: float | None
     controls: int
     likeness: list[Likeness]
     samples: list[Sample]

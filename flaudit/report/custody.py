@@ -18,24 +18,35 @@ def custody(report: Report) -> Iterator[Block]:
     yield Heading("Chain of custody", 3)
     exhibits = [[Cell(one.kind, [one.path]), Cell(one.sha256, style="digest")] for one in report.exhibits]
     yield Table({"Exhibit": 34, "SHA-256": 66}, exhibits)
-    yield Paragraph("The log's digest is the one that flaudit validate prints. The others are the files'.", "note")
+    yield Paragraph(
+        "The log's digest is the one that flaudit validate prints. The others are those of sha256sum.", "note"
+    )
     steps = [[step.command, _parameters(step.params), step.tool_version or ""] for step in report.steps]
     own = _parameters({"as_of": str(report.as_of), "pseudonymise": report.is_pseudonymous})
     yield Table(
         {"Step": 20, "Parameters": 68, "flaudit": 12}, [*steps, ["compliance-report", own, report.tool_version]]
     )
     if report.commands:
-        yield Heading("To get these findings again", 3)
-        typed = " ".join(report.commands)
-        yield Paragraph(
-            "Install that version of flaudit, and run this in a copy of the folder that holds the exhibits."
-            + " First delete the copy of the model that it writes." * ("--model-out" in typed)
-            + f" {REFERENCE} is the file whose digest the steps give." * (REFERENCE in typed)
-        )
-        *first, last = report.commands
-        yield Code([*(f"{command} |" for command in first), f"{last} > again.jsonl"])
-        software = ", ".join(f"{name} {version}" for name, version in report.software.items())
-        yield Paragraph(f"This report was written with {software}. Another machine may round differently.", "note")
+        yield from _rerun(report)
+    elif report.is_pseudonymous and report.steps:
+        yield Paragraph("The commands that give these findings again are in the report without pseudonyms.", "note")
+
+
+def _rerun(report: Report) -> Iterator[Block]:
+    *first, last = report.commands
+    has_model = any(result and result.sha256 for result in (report.incident.repair, report.incident.erasure))
+    is_whole = len(report.commands) == len(report.steps) and not report.incident.is_edited
+    same = "has the digest of the findings above" if is_whole else "should hold the same results, from fewer steps"
+    yield Heading("To get these findings again", 3)
+    yield Paragraph(
+        "Install that version of flaudit, and run this in a copy of the folder from which it was run."
+        + " First delete the copy of the model that it writes." * has_model
+        + f" {REFERENCE} stands for the reference data." * any(REFERENCE in command for command in report.commands)
+        + f" On the same machine, again.jsonl then {same}."
+    )
+    yield Code([*(f"{command} |" for command in first), f"{last} > again.jsonl"])
+    software = ", ".join(f"{name} {version}" for name, version in report.software.items())
+    yield Paragraph(f"This report was written with {software}. Another machine may round differently.", "note")
 
 
 def signature(report: Report) -> Iterator[Block]:

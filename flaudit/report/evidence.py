@@ -10,12 +10,22 @@ from flaudit.methods.influence.meanings import MEANINGS, SUMMARY
 from flaudit.report.blocks import Block, Cell, Heading, Items, Paragraph, Table
 from flaudit.report.content import Incident
 from flaudit.report.opening import PAGE_ROWS, alerts_table
-from flaudit.report.outcome import MAX_NAMES, MAX_ROWS, as_strong, expected_loss, how_often, plain_score
+from flaudit.report.outcome import MAX_NAMES, MAX_ROWS, as_strong, expected_loss, plain_score, status_of
 from flaudit.report.yardstick import RESEMBLANCE, STANDING
 from flaudit.support.wording import counted, listed, spans
 
 _TESTED, _PARTLY = Cell("Tested", style="evidenced"), Cell("Partly tested", style="unknown")
 _OPEN = Cell("Not tested", style="not_applicable")
+_CALIBRATION = "Those tests are the calibration. An ordinary error is a wrong answer that no attack caused."
+_STEPS = (
+    "This verdict rests on rounds that have no single updates to judge. So each step from one global model to the next "
+    "takes the place of an update, and all steps count as one client's."
+)
+_FACTORS = "Standing and the rows below it are the factors of {}. Each has a fitted exponent."
+_CEILING = (
+    "The leading client's updates look like those of an honest client who alone has data of this kind. So its score "
+    "was lowered from this to a ceiling, and all others in proportion. An attacker can look the same."
+)
 _AGAINST_AN_ATTACK = [
     "A suspect shows that the updates in the log are not the ones that it sent.",
     "An audit finds data at a suspect that rightly calls for this answer.",
@@ -24,21 +34,22 @@ _AGAINST_AN_ATTACK = [
 _FOR_AN_ATTACK = [
     "More inputs with the same wrong answer, investigated together, make a stronger case.",
     "An audit finds poisoned data at a client, or the log proves to be incomplete.",
+    "The attack was of a kind that flaudit often misses: one without a trigger, one that never pauses, one that is "
+    "disguised as honest work, or one on a regressor.",
 ]
 _CHECKS = {
     "label_gone": ("Answer gone", "Whether the sample no longer gets the answer under inquiry."),
-    "trigger_dead": ("Trigger dead", "Whether the trigger has also lost its effect on other inputs."),
+    "trigger_dead": ("Trigger dead", "Whether, besides, the trigger's success is low and enough was removed."),
     "behaviour_kept": ("Rest kept", "Whether the harm to ordinary answers is within the limit."),
-    "trigger_success": ("Trigger success", "The share of test inputs that a part of the sample still turns."),
+    "trigger_success": (
+        "Trigger success",
+        "The share of test inputs that get the answer if part of the sample is added.",
+    ),
     "removed": ("Removed", "How much of what these updates put into the weights is gone. It can exceed 100%."),
     "drift": ("Drift", "How far the outputs on test inputs move, as a share of their usual spread."),
-    "regret": ("Likely cost", "The accuracy that the changed answers cost, judged by the model's own confidence."),
-    "correction": ("Likely gain", "The accuracy that smoothing out the last rounds wins back, judged likewise."),
-    "entanglement": ("Entanglement", "How far the backdoor is mixed up with what the model has learned since."),
     "disagreement": ("Answers changed", "The share of test inputs whose answer changes."),
     "agreement": ("Answers kept", "The share of test inputs that keep their answer."),
     "accuracy_lost": ("Accuracy lost", "On your labelled reference data. Below 0 is a gain."),
-    "expected_loss": ("Expected loss", "A 90% interval for the accuracy that is lost. Below 0 is a gain."),
 }
 _LIMITS = [
     "The log is the server's own account. Its digests show nothing against its keeper unless they were lodged "
@@ -88,38 +99,50 @@ def _samples(incident: Incident) -> Iterator[Block]:
 
 
 def _numbers(incident: Incident) -> Iterator[Block]:
-    numbers, rows = incident.evidence, []
-    scored = [suspect.score for suspect in incident.suspects if suspect.basis != "analyst"]
-    if (top := max(scored, default=incident.highest_other_score)) is not None:
-        rows.append(["Highest score", plain_score(top), "The strongest case against any client. It has no unit."])
-    if scored and incident.highest_other_score is not None:
-        rows.append(
-            ["Other clients", plain_score(incident.highest_other_score), "The highest score of anyone not named."]
+    if rows := list(_scores(incident)):
+        is_ours = bool(incident.likeness)  # Under another calibration, a name may have meant something else.
+        numbers = incident.evidence if is_ours else {}
+        factors = [
+            [name.capitalize(), plain_score(numbers[name]), text] for name, text in MEANINGS.items() if name in numbers
+        ]
+        yield from [Paragraph(f"{SUMMARY} {_CALIBRATION}")] * is_ours
+        yield from [Paragraph(_STEPS)] * incident.is_by_steps
+        yield Table({"Number": 17, "Value": 8, "What it means": 75}, rows + factors)
+        of = "the verdict's score" if incident.score_before_ceiling is None else "the score before the ceiling"
+        notes = [_FACTORS.format(of)] * bool(factors) + [RESEMBLANCE] * (
+            is_ours and len(incident.suspects) > 1 and not incident.is_by_steps
         )
+        yield from (Paragraph(note, "note") for note in notes)
+
+
+def _scores(incident: Incident) -> Iterator[list[str]]:
+    numbers, other = incident.evidence, incident.highest_other_score
+    tested = [suspect for suspect in incident.suspects if suspect.basis != "analyst"]
+    named = [one.score for one in tested if not (one.basis == "co-occurrence" and one.p_value)]  # Not by attendance.
+    if (top := max(named, default=other)) is not None:
+        whose = "any suspect" if named else "any client. The findings list them all, highest first"
+        yield ["Highest score", plain_score(top), f"The strongest case against {whose}. It has no unit."]
+    if named and other is not None:
+        yield ["Other clients", plain_score(other), "The highest score of anyone not named."]
+    if numbers.get("strength", top) != top:
+        meaning = "What the verdict and the rows below are about. Clients' scores can be on another scale."
+        yield ["The case's score", plain_score(numbers["strength"]), meaning]
+    if incident.score_before_ceiling is not None:
+        yield ["Before a ceiling", plain_score(incident.score_before_ceiling), _CEILING]
     if {"threshold", "alpha"} <= set(numbers):
-        meaning = f"An innocent client passed it in at most {100 * numbers['alpha']:g}% of the calibration's cases."
-        rows.append(["Threshold", plain_score(numbers["threshold"]), f"The bar for a finding. {meaning}"])
+        meaning = f"In calibration, at most {100 * numbers['alpha']:g}% of ordinary errors passed it."
+        yield ["Threshold", plain_score(numbers["threshold"]), f"The bar for a finding. {meaning}"]
     if "p_value" in numbers:
-        meaning = f"An innocent client scored as high in {how_often(numbers['p_value'])} of those cases."
-        rows.append(["p-value", f"{numbers['p_value']:.2g}", f"{meaning} It is not the probability of innocence."])
-    if incident.likeness:  # Under another calibration, a name may have meant something else.
-        named = ((name, text) for name, text in MEANINGS.items() if name in numbers)
-        rows += [[name.replace("_", " ").capitalize(), plain_score(numbers[name]), text] for name, text in named]
-        yield Paragraph(SUMMARY)
-    if rows:
-        yield Table({"Number": 16, "Value": 10, "What it means": 74}, rows)
-    if incident.likeness and numbers.keys() & MEANINGS:
-        yield Paragraph("Standing and the rows below it are the factors of the highest score.", "note")
-    if any(suspect.own_score is not None for suspect in incident.suspects):
-        yield Paragraph(RESEMBLANCE, "note")
+        meaning = as_strong(numbers["p_value"], has_controls=bool(incident.controls))
+        yield ["p-value", f"{numbers['p_value']:.2g}", f"{meaning} That is not the probability of innocence."]
 
 
 def _explanations(incident: Incident) -> Iterator[Block]:
     suspects = incident.suspects
     p_value = incident.evidence.get("p_value", min((one.p_value for one in suspects if one.p_value), default=None))
     flagged, attended = sum(len(one.rounds) for one in suspects), sum(one.rounds_attended for one in suspects)
-    chance = as_strong(p_value) or "This method records no rate of error."
-    own = "No errors of this model were compared; --reference does that."
+    chance = as_strong(p_value, has_controls=bool(incident.controls)) or "This method records no rate of error."
+    own = "No errors of this model were compared; for a classifier, --reference does that."
     if incident.controls:
         own = f"{counted(incident.controls, 'error')} of this model were compared too."
     record = f"The suspects were flagged in {flagged:,} of the {attended:,} times that they took part. " * bool(flagged)
@@ -130,7 +153,7 @@ def _explanations(incident: Incident) -> Iterator[Block]:
             _PARTLY if incident.likeness else _OPEN,
             record
             + "The calibration includes honest clients whose data differs widely. " * bool(incident.likeness)
-            + "A client whose data is unlike all others' can still stand out.",
+            + "A client whose data is unlike all others' can be accused far more often than the p-value says.",
         ],
         [
             "An honest client's data changed",
@@ -139,6 +162,12 @@ def _explanations(incident: Incident) -> Iterator[Block]:
             * bool(incident.likeness)
             + "An honest site that begins to contribute data of a new style can still look like an attacker. Ask each "
             "suspect whether its data changed, and when.",
+        ],
+        [
+            "The answer is right, or the input was crafted",
+            _OPEN,
+            "The calibration rests on chance errors. Whoever taught a right answer can stand out too, and so can a "
+            "client whom an input was made to frame. Check where the sample came from.",
         ],
         [
             "The log is faulty",
@@ -152,6 +181,9 @@ def _explanations(incident: Incident) -> Iterator[Block]:
             "A log shows what an account's updates did. It cannot show who made them, or why.",
         ],
     ]
+    if any(suspect.basis == "co-occurrence" for suspect in suspects):
+        known = "An honest client that keeps the same hours as an attacker takes part in the same rounds."
+        rows.append(["Attendance is not random", _OPEN, known])
     yield Heading("Innocent explanations", 3)
     yield Table({"Explanation": 24, "State": 14, "What is known": 62}, rows)
 
@@ -183,14 +215,11 @@ def _repair(repair: Repair, incident: Incident) -> Iterator[Block]:
     if repair.status == "not-needed" and incident.verdict == "no-evidence":
         return
     yield Heading("The repair and its own checks", 3)
-    status = "not attempted" if repair.status == "not-needed" else repair.status
-    yield Paragraph(f"Status: {status}. {repair.reason} {expected_loss(repair)}".strip())
+    yield Paragraph(f"Status: {status_of(repair, incident.outcome)}. {repair.reason} {expected_loss(repair)}".strip())
     given = repair.evidence.get("candidates")
     if tried := [one for one in given if isinstance(one, dict)] if isinstance(given, list) else []:
-        shown = repair.evidence if "candidate" in repair.evidence else tried[-1]
-        yield from _checks(shown)
-        way = quoted(str(shown.get("candidate")))
-        yield Paragraph(f"flaudit tried {counted(len(tried), 'way')} to repair. The table is for {way}.", "note")
+        yield from _checks(repair.evidence if "candidate" in repair.evidence else tried[-1])
+        yield from [Paragraph("The table is for the last repair that was tried.", "note")] * (not repair.sha256)
     if repair.sha256:
         yield Paragraph("A repair is not erasure: the model may still hold any client's data.", "note")
 
@@ -201,15 +230,13 @@ def _checks(results: dict[str, JsonValue]) -> Iterator[Block]:
 
 
 def _plain(value: JsonValue) -> str:
-    if isinstance(value, list):
-        return " to ".join(map(_plain, value))
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{value:.1%}" if isinstance(value, int | float) else "not measured"
 
 
 def _limits(incident: Incident) -> Iterator[Block]:
-    yield Heading("What could not be judged", 3)
+    yield Heading("Limits", 3)
     if incident.unjudged:
         rows: list[list[str | Cell]] = [
             [Cell(one.detail, [one.reason]), spans(one.rounds, MAX_NAMES), listed(one.clients, MAX_NAMES)]

@@ -27,13 +27,14 @@ from flaudit.findings.schema import (
     Repair,
     Sample,
     Step,
+    UpdateFinding,
     Verdict,
 )
 from flaudit.report.content import Exhibit, Incident, Report, Suspect, Unjudged
 from flaudit.report.naming import Naming, natural_order
 from flaudit.report.outcome import cautions_of, findings_sha256, method_of, named_by_analyst, outcome_of
-from flaudit.report.rerun import commands_for
-from flaudit.report.yardstick import likeness_of
+from flaudit.report.rerun import commands_for, standing_steps
+from flaudit.report.yardstick import is_by_attendance, likeness_of, score_before_ceiling, score_of_steps
 from flaudit.support.digests import file_sha256
 from flaudit.support.wording import listed
 
@@ -45,7 +46,6 @@ _Result = TypeVar("_Result", Repair, Erasure)
 def gather(facts: Facts, declared_in: Sequence[Path], naming: Naming) -> Report:
     """Run the checks, and return all that the report says."""
     incident, manifest, findings = _incident(facts, naming), facts.manifest, facts.findings
-    standing = [_named_step(step, naming) for step in findings.ever(Step) if step == findings.step(step.command)]
     return Report(
         tool_version=__version__,
         as_of=facts.as_of,
@@ -65,7 +65,7 @@ def gather(facts: Facts, declared_in: Sequence[Path], naming: Naming) -> Report:
         checks=[_named_result(result, naming) for result in audit(facts)],
         exhibits=list(_exhibits(facts, incident, declared_in, naming)),
         steps=[_named_step(step, naming) for step in findings.ever(Step)],
-        commands=commands_for(standing, incident, naming.path(findings.header.log.path), facts.log),
+        commands=[] if naming.is_pseudonymous else commands_for(findings, facts.log),
         software={"Python": python_version()} | {name: version(name) for name in ("torch", "numpy", "scipy")},
     )
 
@@ -75,15 +75,20 @@ def _incident(facts: Facts, naming: Naming) -> Incident:
     times = [facts.times.get(number) for number in facts.attack_rounds] or [None]
     evidence, earlier = verdict.evidence if verdict else {}, findings.of(Verdict)[:-1]
     controls = by_kind.values() if isinstance(by_kind := evidence.get("controls"), dict) else [by_kind]
-    others = (judged.score for judged in findings.each(ClientFinding) if not judged.flagged)
+    others = (one.score for one in findings.each(ClientFinding) if not (one.flagged or is_by_attendance(one)))
+    own_verdict = earlier[-1].verdict if earlier and decided == ["clients"] else None
+    flagged = {one.client for one in findings.each(UpdateFinding) if one.flagged} if own_verdict == "backdoor" else ()
     erasure = _last(findings.of(Erasure), naming)
     return Incident(
         verdict=verdict.verdict if verdict else "not-investigated",
         outcome=outcome_of(findings),
         named_by_analyst=decided,
-        own_verdict=earlier[-1].verdict if earlier and decided == ["clients"] else None,
+        own_verdict=own_verdict,
+        own_suspects=naming.clients(flagged),
         reason=verdict.reason if verdict else "",
         evidence={name: value for name, value in evidence.items() if isinstance(value, float)},
+        is_by_steps=score_of_steps(findings) is not None,
+        score_before_ceiling=score_before_ceiling(findings),
         controls=max((len(scores) for scores in controls if isinstance(scores, list)), default=0),
         likeness=likeness_of(findings, facts.log),
         samples=list(map(naming.sample, findings.of(Sample))),
@@ -101,6 +106,11 @@ def _incident(facts: Facts, naming: Naming) -> Incident:
     )
 
 
+def _own_strength(judged: ClientFinding) -> float:
+    strength = judged.evidence.get("strength")
+    return strength if isinstance(strength, float) else judged.score
+
+
 def _last(results: list[_Result], naming: Naming) -> _Result | None:
     return (
         results[-1].model_copy(update={"path": results[-1].path and naming.path(results[-1].path)}) if results else None
@@ -109,12 +119,11 @@ def _last(results: list[_Result], naming: Naming) -> _Result | None:
 
 def _suspects(facts: Facts, naming: Naming) -> Iterator[Suspect]:
     method = method_of(facts.findings, "attribute") or "default"
-    for suspect in sorted(facts.suspects, key=lambda suspect: (-suspect.score, naming.client(suspect.client))):
-        strength = suspect.evidence.get("strength")
+    for suspect in sorted(facts.suspects, key=lambda one: (-one.score, -_own_strength(one), naming.client(one.client))):
         yield Suspect(
             client=naming.client(suspect.client),
             score=suspect.score,
-            own_score=strength if isinstance(strength, float) and strength < suspect.score else None,
+            own_score=_own_strength(suspect) if _own_strength(suspect) < suspect.score else None,
             p_value=suspect.p_value,
             rounds=list(suspect.rounds),
             rejected_rounds=list(suspect.attempts or ()),
@@ -182,6 +191,11 @@ def _exhibits(facts: Facts, incident: Incident, declared_in: Sequence[Path], nam
     if any(facts.findings.ever(Finding)):
         yield Exhibit("Findings", "", findings_sha256(facts.findings))
     yield from dict.fromkeys(Exhibit("Sample", sample.path, sample.sha256) for sample in incident.samples)
+    given = {name: value for step in standing_steps(facts.findings) for name, value in step.params.items() if value}
+    if "expected_sha256" in given:
+        yield Exhibit("Expected answer", naming.path(str(given.get("expected"))), str(given["expected_sha256"]))
+    if "reference" in given:
+        yield Exhibit("Reference data", "", str(given["reference"]))
     for kind, result in (("Repaired model", incident.repair), ("Model without the clients", incident.erasure)):
         if result and result.sha256:
             yield Exhibit(kind, result.path or "", result.sha256)

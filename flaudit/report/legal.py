@@ -15,7 +15,7 @@ from flaudit.support.wording import clock_time, counted, listed, spans
 _MAX_POINTS = 6
 _PENDING = ("undecided", "open", "due-today", "overdue")
 _CLOCK_COLUMNS = {"By": 21, "Tell": 25, "Needed only if the answer is yes": 42, "State": 12}
-_CHECK_COLUMNS = {"Status": 14, "Requirement": 36, "Finding": 50}
+_CHECK_COLUMNS = {"Status": 14, "Requirement": 46, "Finding": 40}
 _STATES: dict[State, Cell] = {
     "undecided": Cell("Decide", style="unknown"),
     "not-required": Cell("Not required", style="declared"),
@@ -37,8 +37,9 @@ def nearest_deadline(report: Report) -> Iterator[Block]:
         nearest = [clock for clock in pending if (clock.due, clock.period) == (first.due, first.period)]
         at_once = len(pending) - len(timed) if timed else 0
         rest = f"Also pending: {counted(at_once, 'notice')} that would be due {AT_ONCE}. " * bool(at_once)
-        rest += "No regimes are declared, so every law is listed. " * ("regimes" not in report.operator)
         yield Heading("The nearest deadline")
+        if "regimes" not in report.operator:
+            yield Paragraph("No manifest says which laws bind you, so this is the shortest deadline of any of them.")
         yield Table(_CLOCK_COLUMNS, list(map(_clock_row, nearest)))
         yield Paragraph(f"{_counts_from(report)} {rest}See \u201cDeadlines\u201d.", "note")
     elif report.incident.erasure:

@@ -20,7 +20,12 @@ from flaudit.report.outcome import (
 from flaudit.support.wording import clock_time, counted, listed, spans
 
 PAGE_ROWS = 5
-_UNPROVEN = "That is no proof of erasure: the new model may still hold some of their data."
+_REMOVED = "A new model was written. That is no proof of erasure: it may still hold some of their data."
+_RATES = (
+    "An ordinary error is a wrong answer that no attack caused. The tests were simulations, so these rates are no "
+    "guarantee for this federation, and none is the probability that a client is innocent."
+)
+_BY_ATTENDANCE = "Attendance names only those who took part in the attack rounds too often. There may be others."
 _SUMMARIES = {
     "not-investigated": "The log was checked against the rules below. That does not clear the model.",
     "leads": "An alert says where to look. It does not show that a client meant harm, or that the model misbehaves.",
@@ -37,7 +42,8 @@ _ADVICE = {
         "Keep the log and the sample unchanged, gather the evidence named above, and investigate again.",
     ],
     "no-evidence": [
-        "Treat this answer as an ordinary error. The finding says nothing about other inputs or other backdoors."
+        "Act against no client. This answer looks like an ordinary error, but flaudit does miss some attacks.",
+        "Keep the log, and investigate again if the answer recurs. The finding says nothing about other inputs.",
     ],
     "quiet": ["Keep screening, and keep any input on which the model misbehaves: flaudit investigate can trace it."],
 }
@@ -72,11 +78,14 @@ def summary_of(report: Report) -> str:
     sentences = [_SUMMARIES.get(incident.outcome, incident.reason)]
     if incident.outcome == "removal" and incident.erasure:
         is_done = incident.erasure.sha256 is not None
-        sentences = [f"A model was written without their contribution. {_UNPROVEN}" if is_done else "That failed."]
+        sentences = [_REMOVED if is_done else "That failed."]
+    if incident.suspects and all(one.rounds and one.rounds == one.rejected_rounds for one in incident.suspects):
+        sentences.append("The server rejected all of these updates, so they are attempts, and never reached the model.")
     if incident.own_verdict:
-        sentences.append(f"flaudit's own verdict, {quoted(incident.own_verdict)}, is not about these clients.")
+        flagged = f", and it flags {listed(incident.own_suspects, MAX_NAMES)}" * bool(incident.own_suspects)
+        sentences.append(f"flaudit's own verdict is {quoted(incident.own_verdict)}{flagged}.")
     if incident.unjudged:
-        sentences.append("Some things could not be judged, and are listed below.")
+        sentences.append(f"Some things could not be judged, and are listed under {quoted('Limits')}.")
     return " ".join(filter(None, sentences))
 
 
@@ -113,7 +122,7 @@ def alerts_table(alerts: Sequence[Alert], limit: int) -> Iterator[Block]:
             Cell(alert.client, style="strong"),
             Cell(alert.kind, [lead_of(alert)]),
             spans(alert.rounds, MAX_NAMES),
-            _sureness(alert.p_value, "honest logs raise an alert this strong"),
+            _sureness(alert.p_value, "honest logs in our tests raised an alert this strong"),
         ]
         for alert in alerts[:limit]
     ]
@@ -151,7 +160,7 @@ def _answer_to_attack(report: Report) -> Iterator[str]:
 
 def _who_and_when(incident: Incident) -> Iterator[Block]:
     first, last, suspects = incident.first_attack_at, incident.last_attack_at, incident.suspects
-    rarity = as_strong(incident.evidence.get("p_value"))
+    rarity = as_strong(incident.evidence.get("p_value"), has_controls=bool(incident.controls))
     if incident.verdict != "backdoor":
         yield Paragraph(f"Nobody is named. {rarity}".strip())
         return
@@ -159,16 +168,17 @@ def _who_and_when(incident: Incident) -> Iterator[Block]:
     when = f"dated {' to '.join(times)}" if times else "which the log does not date"
     lead = {"analyst": "Rounds concerned", "damage": "Rounds of the damage"}.get(incident.outcome, "Attack rounds")
     rounds = f"{lead}: {spans(incident.attack_rounds, MAX_ROWS)}, {when}."
-    yield Paragraph(rounds if incident.attack_rounds else "The attack rounds are not known.")
+    rounds = rounds if incident.attack_rounds else "The attack rounds are not known."
+    yield Paragraph(f"{rounds} {rarity if incident.is_by_steps or not suspects else ''}".strip())
     if not suspects:
-        yield Paragraph(f"The evidence does not single out any client. {rarity}".strip())
+        yield Paragraph("The evidence does not single out any client.")
         return
     title = "Named by the analyst" if "clients" in incident.named_by_analyst else "Suspected client"
     yield Table({title: 19, "In rounds": 29, "How sure": 52}, list(map(_suspect_row, suspects[:PAGE_ROWS])))
-    if rest := suspects[PAGE_ROWS:]:
-        yield Paragraph(
-            f"Also {listed([one.client for one in rest], MAX_NAMES)}. The JSON report has them all.", "note"
-        )
+    rest, bases = [one.client for one in suspects[PAGE_ROWS:]], {one.basis for one in suspects if one.p_value}
+    notes = [f"Also {listed(rest, MAX_NAMES)}. The JSON report has them all."] * bool(rest)
+    notes += [_RATES] * ("updates" in bases) + [_BY_ATTENDANCE] * ("co-occurrence" in bases)
+    yield from [Paragraph(" ".join(notes), "note")] * bool(notes)
 
 
 def _suspect_row(suspect: Suspect) -> list[str | Cell]:
@@ -176,7 +186,7 @@ def _suspect_row(suspect: Suspect) -> list[str | Cell]:
     notes = notes if suspect.rounds else ["The method names no rounds"]
     notes += [f"rejected by the server in {spans(suspect.rejected_rounds, MAX_NAMES)}"] * bool(suspect.rejected_rounds)
     if suspect.basis == "analyst":
-        sure = Cell("The analyst's decision", ["flaudit has not tested it"])
+        sure = Cell("The analyst's decision", ["It has no rate of error"])
     elif suspect.basis == "co-occurrence":
         sure = _sureness(suspect.p_value, "logs show such attendance by chance", "by attendance alone")
     else:
@@ -184,7 +194,7 @@ def _suspect_row(suspect: Suspect) -> list[str | Cell]:
         if suspect.own_score is not None:
             by = f" by resemblance ({plain_score(suspect.own_score)} alone)"
         sure = _sureness(
-            suspect.p_value, "innocent errors in our tests scored as high", f"score {plain_score(suspect.score)}{by}"
+            suspect.p_value, "ordinary errors in our tests scored as high", f"score {plain_score(suspect.score)}{by}"
         )
     return [Cell(suspect.client, style="strong"), Cell(spans(suspect.rounds, MAX_NAMES), notes), sure]
 

@@ -14,8 +14,8 @@ Outcome = Literal[
     "backdoor", "damage", "analyst", "no-evidence", "inconclusive", "removal", "leads", "quiet", "not-investigated"
 ]
 HEADLINES: dict[Outcome, str] = {
-    "backdoor": "The model holds a backdoor",
-    "damage": "Some updates damaged the model, with no target",
+    "backdoor": "The evidence points to a backdoor",
+    "damage": "The evidence points to untargeted damage",
     "analyst": "An analyst has decided that there was an attack",
     "no-evidence": "No evidence of a backdoor",
     "inconclusive": "Inconclusive: a backdoor is neither shown nor ruled out",
@@ -73,7 +73,7 @@ def lead_of(alert: Alert) -> str:
 
 def plain_score(score: float) -> str:
     """Return a score with no more digits than it deserves."""
-    return f"{score:,.{int(abs(score) < 100)}f}"
+    return f"{score:z,.{int(abs(score) < 100)}f}"
 
 
 def how_often(p_value: float) -> str:
@@ -81,11 +81,17 @@ def how_often(p_value: float) -> str:
     return f"at most 1 in {int(1 / max(p_value, 1e-9)):,}" if p_value <= 0.02 else f"about {p_value:.0%} of"
 
 
-def as_strong(p_value: object) -> str:
-    """Return a sentence on how rare a verdict's case is, if it has a p-value."""
+def as_strong(p_value: object, *, has_controls: bool = False) -> str:
+    """Return a sentence on how rare a verdict's case is. With controls, its p-value is the higher of two rates."""
     if not isinstance(p_value, float):
         return ""
-    return f"In calibration, {how_often(p_value)} ordinary errors gave a case as strong."
+    where = "calibration or in the reference data" if has_controls else "calibration"
+    return f"In {where}, {how_often(p_value)} ordinary errors gave a case as strong."
+
+
+def status_of(result: Repair | Erasure, outcome: str) -> str:
+    """Return a new model's status. A case in doubt may well need the repair that it does not get."""
+    return "not attempted" if result.status == "not-needed" and outcome != "no-evidence" else result.status
 
 
 def update_scores(detector: str | None, attributor: str | None) -> str:

@@ -10,6 +10,9 @@ from flaudit.report.investigation import investigate
 from flaudit.report.settings import Audit
 from flaudit.roundlog import RoundLog, create_log
 from flaudit.roundlog.writer import Preamble
+from flaudit.simulation.run import simulate
+from flaudit.simulation.settings import Federation, Server
+from flaudit.stages.attribution import attribute
 from flaudit.stages.settings import Inquiry
 
 ROOT = Path(__file__).parents[2]
@@ -45,6 +48,14 @@ def case(sample, tmp_path_factory):
     folder = tmp_path_factory.mktemp("case")
     investigate(sample.dated(folder / "log.h5"), folder, Inquiry(sample=sample.trap), audit=sample.audit)
     return folder
+
+
+@pytest.fixture(scope="session")
+def aggregates(tmp_path_factory):
+    """Findings about a log without single updates."""
+    log, trap = (folder := tmp_path_factory.mktemp("aggregates")) / "log.h5", folder / "trap.pt"
+    simulate(log, Federation(architecture="mlp"), server=Server(secure=True), trap=trap, threads=1)
+    return attribute(log, Inquiry(sample=trap))
 
 
 @pytest.fixture(scope="session")

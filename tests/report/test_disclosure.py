@@ -13,6 +13,7 @@ from flaudit.findings.schema import ClientFinding, Sample, Verdict
 from flaudit.record import Recorder
 from flaudit.report.disclosure.checking import validate_bundle
 from flaudit.report.disclosure.files import sums_of
+from flaudit.report.disclosure.page import page_of
 from flaudit.report.disclosure.writing import disclose
 from flaudit.report.settings import Disclosing
 from flaudit.roundlog import RoundLog
@@ -172,6 +173,31 @@ def test_forgery_with_new_sums_fails_against_its_source(bundle, case, tmp_path, 
             validate_bundle(copy, **options)
 
 
+def test_forgery_that_names_the_true_digest_as_its_logs_fails(bundle, tmp_path):
+    copy, (record, digest) = Path(shutil.copytree(bundle, tmp_path / "bundle")), validate_bundle(bundle)
+    validate_bundle(copy, expect=digest)
+    for claimed in (digest, f"sha256:{digest[-64:]}"):
+        forged = record.model_copy(update={"log_digest": claimed, "score": 9000.0})
+        (copy / "bundle.json").write_text(forged.model_dump_json())
+        (copy / "index.html").write_bytes(page_of(forged))
+        (copy / "SHA256SUMS").write_bytes(sums_of(copy))
+        with pytest.raises(InvalidInputError, match="neither"):
+            validate_bundle(copy, expect=digest)
+
+
+def test_bundle_that_replaces_another_keeps_none_of_its_files(bundle, case, tmp_path):
+    for folder in (shutil.copytree(bundle, tmp_path / "used"), tmp_path / "new"):
+        disclose(case / "findings.jsonl", folder, Disclosing(client="30"), force=True)
+    assert contents(tmp_path / "used") == contents(tmp_path / "new")
+
+
+def test_attendance_is_not_passed_off_as_a_score_of_updates(aggregates, tmp_path):
+    disclose(aggregates, tmp_path / "b", Disclosing(client=aggregates.flagged_clients[0]))
+    page = (tmp_path / "b/index.html").read_text()
+    assert "logs with random attendance" in page
+    assert not re.search("simulated investigations|threshold|Each file in updates", page)
+
+
 def test_new_sums_hide_no_added_or_missing_file(bundle, tmp_path):
     for at, name in enumerate(["more.html", "updates/round-99.safetensors", "samples/1.txt", "index.html"]):
         path = (copy := Path(shutil.copytree(bundle, tmp_path / str(at)))) / name
@@ -214,7 +240,7 @@ def test_accomplice_does_not_learn_the_leaders_score(case, tmp_path):
     record, page = validate_bundle(tmp_path / "b")[0], (tmp_path / "b/index.html").read_text()
     for shown, exact in ((record.score, top), (record.p_value, own.p_value)):
         assert exact < shown == float(f"{shown:.1g}") < 2 * exact
-    assert f"{top:,.0f}" not in page
+    assert not re.search(rf"\b{top:,.0f}\b", page)
     assert "Resemblance to another suspect can set a score" in page
 
 

@@ -9,6 +9,7 @@ import pytest
 from flaudit.cli.summary import summarise
 from flaudit.findings import Findings, dump_findings, read_findings
 from flaudit.findings.schema import Alert, Caution, ClientFinding, Erasure, Repair, Verdict
+from flaudit.methods.influence.calibration import calibration
 from flaudit.methods.screening.settings import SCOPE
 from flaudit.report.settings import Audit
 from flaudit.report.writing import compliance_report
@@ -37,7 +38,7 @@ def blank(sample):
 def test_analysts_decision_is_never_our_finding(case, override):
     for text in told(attribute(case / "findings.jsonl", judgement=Judgement(**override))):
         assert re.search("analyst's decision", text)
-        assert not re.search("holds a backdoor|BACKDOOR|AML.T0018", text)
+        assert not re.search("points to a backdoor|BACKDOOR|AML.T0018", text)
         assert "Suspend" not in text
 
 
@@ -66,6 +67,50 @@ def test_first_page_says_whose_score_rests_on_resemblance(case):
     is_raised = {one.client: one.evidence["strength"] < one.score for one in findings.accused}
     assert {client: "by resemblance" in row for client, row in rows.items()} == is_raised
     assert set(is_raised.values()) == {True, False}
+
+
+def numbers_in(markdown):
+    rows = re.findall(r"^\| ([A-Z][\w' ]+) \| ([\d,.]+) \|", markdown.partition("## Evidence")[2], re.MULTILINE)
+    return {name: float(value.replace(",", "")) for name, value in rows}
+
+
+def test_without_updates_the_threshold_stands_beside_the_score_of_the_rounds(aggregates):
+    markdown, evidence = told(aggregates)[1], aggregates.verdict.evidence
+    numbers = numbers_in(markdown)
+    assert numbers["The case's score"] == pytest.approx(evidence["strength"], rel=0.01)
+    assert aggregates.accused[0].score < numbers["Threshold"] < numbers["The case's score"]
+    assert "Highest score" not in numbers
+    assert all(part in markdown for part in ("takes the place of an update", "There may be others", "is not random"))
+    assert b"Where the rounds stand" in compliance_report(aggregates).raw
+
+
+def test_sole_sources_score_is_shown_before_and_after_its_ceiling(case):
+    findings, ceiling = read_findings(case / "findings.jsonl"), calibration().updates.formula.ceiling
+    assert "ceiling" not in told(findings)[1]
+    leader, params = findings.accused[0], findings.step("attribute").params
+    verdict = Verdict(verdict="inconclusive", evidence=findings.verdict.evidence | {"strength": ceiling})
+    lowered = leader.model_copy(update={"score": ceiling, "flagged": False})
+    numbers = numbers_in(told(findings.then("attribute", params, [lowered, verdict]))[1])
+    assert numbers["Highest score"] == pytest.approx(ceiling, abs=0.05)
+    assert numbers["Before a ceiling"] == pytest.approx(leader.evidence["strength"], rel=0.01)
+
+
+def test_first_page_sets_our_suspects_beside_the_analysts(case):
+    markdown = told(attribute(case / "findings.jsonl", judgement=Judgement(clients=["5", "30"])))[1]
+    assert "it flags 30, 73, 79." in markdown.partition("## Evidence")[0]
+
+
+def test_rejected_updates_are_attempts_and_taint_no_model(case):
+    findings = read_findings(case / "findings.jsonl")
+    rejected = [one.model_copy(update={"attempts": one.rounds}) for one in findings.accused]
+    for judged, is_attempt in ((rejected, True), ([*rejected[1:], findings.accused[0]], False)):
+        markdown = told(findings.then("attribute", findings.step("attribute").params, judged))[1]
+        assert ("never reached the model" in markdown, "Withdraw" in markdown) == (is_attempt, not is_attempt)
+
+
+def test_case_in_doubt_is_not_told_that_it_needs_no_repair(case, tmp_path):
+    findings = read_findings(case / "findings.jsonl").extended([Verdict(verdict="inconclusive")])
+    assert "Repair: not attempted." in told(repair(findings, tmp_path / "unused.pt"))[0]
 
 
 def test_alerts_are_leads(blank):
@@ -117,6 +162,8 @@ def test_findings_of_the_first_release_are_not_measured_against_todays_calibrati
     assert [suspect.client for suspect in written.report.incident.suspects] == ["east"]
     assert b"another release" in written.raw
     assert b"Blue is" not in written.raw
+    numbers = numbers_in(told(read_findings("findings.jsonl"))[1])
+    assert (numbers["Highest score"], numbers["The case's score"], numbers["Threshold"]) == (44.6, 491, 21.5)
 
 
 def test_printed_commands_give_the_same_findings(sample, shell, tmp_path, monkeypatch):
@@ -127,11 +174,13 @@ def test_printed_commands_give_the_same_findings(sample, shell, tmp_path, monkey
     Path("fixed.pt").unlink()
     shell("\n".join(re.findall(r"^    (.*)", markdown, re.MULTILINE)))
     assert Path("again.jsonl").read_bytes() == dump_findings(findings)
+    assert "has the digest of the findings" in markdown
+    assert "has the digest" not in told(attribute(findings, judgement=Judgement(clients=["5"])))[1]
 
 
 def test_untargeted_damage_is_not_called_a_backdoor(case):
     findings = read_findings(case / "findings.jsonl")
     verdict = Verdict(verdict="backdoor", evidence=findings.verdict.evidence | {"kind": "untargeted"})
     for text in told(findings.extended([verdict])):
-        assert re.search("UNTARGETED DAMAGE|damaged the model", text)
-        assert not re.search("holds a backdoor|BACKDOOR|AML.T0018", text)
+        assert re.search("UNTARGETED DAMAGE|untargeted damage", text)
+        assert not re.search("points to a backdoor|BACKDOOR|AML.T0018", text)

@@ -18,6 +18,7 @@ from flaudit.findings import Findings, read_findings
 from flaudit.findings.schema import ClientFinding, Repair, Verdict
 from flaudit.record import Recorder
 from flaudit.report.figures.gradcam import grad_cam
+from flaudit.report.figures.pictures import listing
 from flaudit.report.opening import actions
 from flaudit.report.settings import Audit
 from flaudit.report.writing import compliance_report
@@ -73,15 +74,15 @@ def test_routine_audit_of_a_log_without_times_leaves_dated_checks_unknown(sample
 def test_page_opens_offline_with_its_figures_and_prints(case, browse):
     page = browse(case / "report.html")
     assert page.locator("h2").all_inner_texts() == [
-        *("The model holds a backdoor", "What the model did", "Who, when and how sure", "What to do now"),
+        *("The evidence points to a backdoor", "What the model did", "Who, when and how sure", "What to do now"),
         *("The nearest deadline", "Evidence", "The law", "Signature"),
     ]
     assert page.locator("figure").count() == 5
     first_page, _, rest = page.inner_text("main").partition("\nEvidence\n")
     assert re.findall(r"2026-12-\d\d 08:30", first_page) == ["2026-12-06 08:30"] * 2 + ["2026-12-03 08:30"]
-    assert re.search(r"At most 1 in \d+ innocent errors in our tests scored as high", first_page)
-    assert "An innocent client passed it in at most 0.5% of" in rest
-    assert re.search(r"holds a backdoor.*Round log: \w{64}.*Findings: \w{64}", rest.split("\nSignature\n")[1], re.S)
+    assert re.search(r"At most 1 in \d+ ordinary errors in our tests scored as high", first_page)
+    assert "at most 0.5% of ordinary errors passed it" in rest
+    assert re.search(r"points to a backdoor.*Round log: \w{64}.*Findings: \w{64}", rest.split("\nSignature\n")[1], re.S)
     assert "compliant" not in (first_page + rest).lower()
     assert 3 <= len(re.findall(rb"/Type /Page\b", page.pdf(prefer_css_page_size=True))) <= 8
     page.emulate_media(media="print")
@@ -94,7 +95,8 @@ def test_command_gives_the_bytes_that_investigate_wrote(case, sample, shell, tmp
     result = shell(f"cat {case}/findings.jsonl | flaudit compliance-report -o page.html {options}", 10)
     assert (tmp_path / "page.html").read_bytes() == (case / "report.html").read_bytes()
     assert (
-        result.stderr == "flaudit: The model holds a backdoor; 8 gaps and 6 undecided checks. The report is page.html\n"
+        result.stderr
+        == "flaudit: The evidence points to a backdoor; 8 gaps and 6 undecided checks. The report is page.html\n"
     )
 
 
@@ -146,6 +148,7 @@ def test_pseudonyms_leave_no_id_or_path_and_have_a_key(hostile, format, tmp_path
     (suspect,) = written.report.incident.suspects
     assert json.loads((tmp_path / "key.json").read_text())[suspect.client] == "partner-5"
     assert suspect.client.encode() in written.raw
+    assert written.report.commands == []
     assert not re.search("partner-|W{8}|trap.pt|The input<", written.raw.decode() + "".join(figures_in(written.raw)))
 
 
@@ -230,6 +233,7 @@ def test_input_that_is_no_image_is_shown_as_values(sample, tmp_path):
     log = sample.log.parents[1] / "spec/conformance/valid/fedavg.h5"
     torch.save(torch.ones(3), tmp_path / "row.pt")
     assert b"<blockquote>1, 1, 1<" in compliance_report(log, inquiry=Inquiry(sample=tmp_path / "row.pt")).raw
+    assert listing(2.0 * (np.arange(500) == 400)).text == "400: 2"
 
 
 def test_every_kind_of_valid_log_can_be_audited(sample):

@@ -26,5 +26,5 @@ def requests_of(facts: Facts, kind: str) -> list[Request]:
 def no_requests(facts: Facts) -> Observation:
     """Return what an empty register means: nothing, from a manifest that does not even name its laws."""
     if facts.manifest.operator.regimes is None:
-        return Observation("unknown", "No such request is listed, but operator.regimes is not filled in either.")
+        return Observation("unknown", "The manifest lists no such request, but gives no operator.regimes either.")
     return Observation("not_applicable", "The manifest lists no such request.")

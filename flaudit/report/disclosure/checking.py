@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from flaudit import __version__
 from flaudit.errors import FlauditError, InsufficientEvidenceError, InvalidInputError
-from flaudit.report.disclosure.files import PAGE, RECORD, SUMS, sums_of
+from flaudit.report.disclosure.files import DIGEST_PREFIX, PAGE, RECORD, SUMS, digest_of, sums_of
 from flaudit.report.disclosure.page import page_of
 from flaudit.report.disclosure.record import Disclosure, disclosure_of, entries_of
 from flaudit.report.outcome import findings_sha256
@@ -24,7 +24,7 @@ def validate_bundle(
 
     Args:
         folder: The bundle.
-        expect: The bundle's digest or the log's, as kept elsewhere.
+        expect: The bundle's digest, as kept elsewhere. A log's digest shows only that the bundle names that log.
         log: The log, which must hold exactly these entries of the client.
         findings: The findings, which must give exactly this record. They name the log, unless it has moved.
 
@@ -43,9 +43,10 @@ def validate_bundle(
     except ValidationError as error:
         raise InvalidInputError(f"{folder / RECORD} is malformed: {first_problem(error)}") from error
     _check_files(folder, record, sums)
-    digest = f"sha256:{hashlib.sha256(sums).hexdigest()}"
-    wanted = digest if expect is None else f"sha256:{expect.strip().lower().removeprefix('sha256:')}"
-    if wanted not in (digest, record.log_digest):
+    digest = digest_of(folder)
+    wanted = digest if expect is None else expect.strip().lower()
+    found = digest if wanted.startswith(DIGEST_PREFIX) else record.log_digest
+    if wanted.removeprefix("sha256:") != found.removeprefix("sha256:"):
         raise InvalidInputError(
             f"{expect!r} is neither the bundle's digest, {digest}, nor its log's, {record.log_digest}"
         )

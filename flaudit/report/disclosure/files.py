@@ -6,6 +6,8 @@ from flaudit.errors import InvalidInputError
 from flaudit.support.digests import file_sha256
 
 RECORD, SUMS, PAGE = "bundle.json", "SHA256SUMS", "index.html"
+DIGEST_PREFIX = "bundle:"
+"""Unlike a log's, or a forger could name the true bundle's digest as its log's, and pass for it."""
 
 
 def sums_of(folder: Path) -> bytes:
@@ -18,6 +20,11 @@ def sums_of(folder: Path) -> bytes:
         if path.is_file() and name != SUMS and path.name != ".DS_Store":  # A file manager leaves that behind.
             lines.append(f"{file_sha256(path)}  {name}\n")
     return "".join(lines).encode(errors="replace")
+
+
+def digest_of(folder: Path) -> str:
+    """Return the digest that identifies a bundle: that of its sums."""
+    return DIGEST_PREFIX + file_sha256(folder / SUMS)
 
 
 def is_bundle(path: Path) -> bool:

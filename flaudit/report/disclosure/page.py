@@ -9,13 +9,16 @@ from flaudit.report.disclosure.files import RECORD
 from flaudit.report.disclosure.record import GROUP, Disclosure
 from flaudit.report.markup import lay_out
 from flaudit.report.outcome import MAX_ROWS, how_often, plain_score, update_scores
-from flaudit.report.yardstick import RESEMBLANCE, STANDING
+from flaudit.report.yardstick import ATTENDANCE, RESEMBLANCE, STANDING
 from flaudit.support.wording import spans
 
 _MAX_LISTED = 200
-_CAN_CHECK = [
-    "That no file here was changed, and that this page says what bundle.json does. Get the bundle's digest from the "
-    "operator, separately from this folder, and give it to the command below.",
+_UNCHANGED = (
+    "That no file here was changed, and that this page says what bundle.json does. Get the bundle's digest, which "
+    "starts with \u201cbundle:\u201d, from the operator by another route, and give it to the command below."
+)
+_ATTENDED = "That you took part in the rounds that bundle.json lists, and in no others."
+_OF_UPDATES = [
     "That the log holds what you sent. Each file in updates/ should equal the model that you sent in that round minus "
     "the model that you had received, up to rounding. A server that weighted a tensor apart from the rest stores it "
     "scaled, and one that ignored it stores zeros.",
@@ -26,6 +29,12 @@ _NEEDS_AN_EXPERT = [
     "every client's entries, so it cannot be recomputed from yours alone.",
     "Your scores and the p-value, since they compare your updates with everyone else's. The command below checks "
     "this bundle against the operator's files. The expert then runs the commands in the operator's report.",
+]
+_ANSWERS = [
+    "The log does not hold what you sent, or somebody else had your account in those rounds.",
+    "Your data rightly calls for this answer, is unlike other clients', or changed at that time. Such a client can be "
+    "accused far more often than the tests suggest. An audit of your data would show it.",
+    "Your labels, your preprocessing or your training code were faulty in those rounds.",
 ]
 _ROUNDING = "So that no such score is given away, every bundle has its score and p-value rounded up to one digit."
 
@@ -39,7 +48,7 @@ def page_of(record: Disclosure) -> bytes:
 def _blocks(record: Disclosure) -> Iterator[Block]:
     rounds, is_analysts = spans(record.rounds, MAX_ROWS), "clients" in record.named_by_analyst
     if is_analysts:
-        text = f"That concerns your rounds {rounds}. It is the analyst's decision, and not a finding of flaudit."
+        text = f"The rounds in question are {rounds}. It is the analyst's decision, and not a finding of flaudit."
         yield Banner("The operator's analyst has named your account", text, "analyst")
     else:
         deed = "damaging the model" if record.outcome == "damage" else "an answer of the model that is under inquiry"
@@ -60,8 +69,10 @@ def _blocks(record: Disclosure) -> Iterator[Block]:
     if not is_analysts:
         yield from _standing(record)
     yield from _updates(record)
+    yield Heading("Tell the operator if any of this is so")
+    yield Items(_ANSWERS)
     yield Heading("What you can check yourself")
-    yield Items(_CAN_CHECK)
+    yield Items([_UNCHANGED, _ATTENDED, *_OF_UPDATES * any(entry.update for entry in record.sent)])
     yield Paragraph("In this folder:")
     yield Code(["flaudit validate . --expect BUNDLE_DIGEST"])
     yield Heading("What needs a neutral expert with the whole log")
@@ -74,10 +85,12 @@ def _standing(record: Disclosure) -> Iterator[Block]:
     yield Heading("How you were scored")
     rarity = "No rate of error is recorded for it."
     if record.p_value is not None:
-        rarity = f"An innocent client scored as high in {how_often(record.p_value)} simulated investigations."
+        cases = "logs with random attendance" if record.is_by_attendance else "simulated investigations"
+        rarity = f"Some innocent client scores as high in {how_often(record.p_value)} {cases}."
         rarity += " That is not the probability that you are innocent."
-    yield Paragraph(f"Your score is {'at most ' * record.is_rounded}{plain_score(record.score)}. {rarity}")
+    yield Paragraph(f"Your score is {plain_score(record.score)}{', rounded up' * record.is_rounded}. {rarity}")
     yield from [Paragraph(f"{RESEMBLANCE} {_ROUNDING}")] * record.is_rounded
+    yield from [Paragraph(ATTENDANCE)] * record.is_by_attendance
     yield _ranking(record)
     note = f"Each group is the mean of {GROUP} or more clients who are not accused."
     note = note if record.others else "Too few other clients took part for their scores to be shown anonymously."
@@ -89,9 +102,9 @@ def _standing(record: Disclosure) -> Iterator[Block]:
 def _ranking(record: Disclosure) -> Table:
     """Bars of the page's own, since a plotting library's bytes change with its version."""
     marks = [
-        ("You", record.score, "gap"),
+        ("You, rounded up" if record.is_rounded else "You", record.score, "gap"),
         ("The threshold for an accusation", record.threshold, "unknown"),
-        ("The top score of a typical innocent error", record.usual, "declared"),
+        ("The top score of a typical error without an attack", record.usual, "declared"),
         *(("A group of other clients", score, "not_applicable") for score in record.others),
     ]
     ranked = sorted(((score, who, style) for who, score, style in marks if score is not None), reverse=True)
@@ -113,7 +126,7 @@ def _updates(record: Disclosure) -> Iterator[Block]:
                 Cell(str(entry.round), style="gap" if entry.round in record.rounds else ""),
                 entry.status,
                 plain_score(one.score) if one else "",
-                f"{one.push:.2f}" if one and one.push is not None else "not run",
+                f"{one.push:z.2f}" if one and one.push is not None else "not run",
                 Cell(entry.update.sha256, style="digest") if entry.update else "not stored",
             ]
         )

@@ -18,7 +18,7 @@ from flaudit.findings.answers import quoted, said, tested
 from flaudit.findings.omissions import unlisted_cautions
 from flaudit.findings.schema import ClientFinding, Edited, Push, Sample, UpdateFinding
 from flaudit.report.outcome import Outcome, findings_sha256, method_of, named_by_analyst, outcome_of
-from flaudit.report.yardstick import innocent_scores, threshold_of
+from flaudit.report.yardstick import Yardstick, is_by_attendance, yardstick_of
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.schema import Array
 from flaudit.support.records import ClientId, Record, RoundNumber, Sha256
@@ -99,11 +99,11 @@ def disclosure_of(findings: Findings, log: RoundLog, client: str, *, with_sample
     method = {name: params.get(name) for name in ("method", "alpha", "calibration", "flaudit")}
     pushes = {one.round: one.push for one in findings.each(Push) if one.client == client}
     label = f" That label is {samples[0].class_name or samples[0].label}." if samples and not samples[0].task else ""
-    is_by_attendance = own.evidence.get("basis") == "co-occurrence"
-    is_rounded = method["method"] == "default" and not is_by_attendance
+    by_attendance = is_by_attendance(own)
+    is_rounded = method["method"] == "default" and not by_attendance
     shown = _rounded_up if is_rounded else float
     given = samples * with_sample
-    names, errors = _sample_names(given), innocent_scores(findings)
+    names, (errors, threshold) = _sample_names(given), Yardstick() if by_attendance else yardstick_of(findings)
     return Disclosure(
         written_by=__version__,
         client=client,
@@ -113,7 +113,7 @@ def disclosure_of(findings: Findings, log: RoundLog, client: str, *, with_sample
         method={name: value for name, value in method.items() if isinstance(value, str | float)},
         outcome=outcome_of(findings),
         named_by_analyst=tuple(named_by_analyst(findings)),
-        is_by_attendance=is_by_attendance,
+        is_by_attendance=by_attendance,
         behaviour=tested(samples) + label,
         released=samples[0].released if samples else None,
         samples=names,
@@ -125,8 +125,8 @@ def disclosure_of(findings: Findings, log: RoundLog, client: str, *, with_sample
         score=shown(own.score),
         p_value=own.p_value and shown(own.p_value),
         rounds=own.rounds,
-        others=() if method["method"] == "analyst" else _grouped(findings),
-        threshold=threshold_of(findings),
+        others=() if method["method"] == "analyst" else _grouped(findings, own),
+        threshold=threshold,
         usual=median(errors) if errors else None,
         tensors=tuple(vector_spans(log)),
         sent=tuple(entry for _, entry in entries_of(log, client)),
@@ -172,8 +172,9 @@ def _sample_names(samples: list[Sample]) -> dict[str, str]:
     }
 
 
-def _grouped(findings: Findings) -> tuple[float, ...]:
-    scores = sorted(one.score for one in findings.each(ClientFinding) if not one.flagged)
+def _grouped(findings: Findings, own: ClientFinding) -> tuple[float, ...]:
+    alike = (one for one in findings.each(ClientFinding) if is_by_attendance(one) == is_by_attendance(own))
+    scores = sorted(one.score for one in alike if not one.flagged)
     count = min(_MAX_GROUPS, len(scores) // GROUP)
     groups = (scores[at * len(scores) // count : (at + 1) * len(scores) // count] for at in range(count))
     return tuple(float(f"{fmean(group):.2g}") for group in groups) if count > 1 else ()

@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.findings.schema import Sample
-from flaudit.report.disclosure.files import PAGE, RECORD, SUMS, sums_of
+from flaudit.report.disclosure.files import PAGE, RECORD, SUMS, digest_of, sums_of
 from flaudit.report.disclosure.page import page_of
 from flaudit.report.disclosure.record import disclosure_of, entries_of, vector_spans
 from flaudit.report.settings import Disclosing
@@ -40,7 +40,7 @@ def disclose(source: Source, output: Path | str, settings: Disclosing, *, force:
             (folder / PAGE).write_bytes(page_of(record))
             (folder / RECORD).write_text(record.model_dump_json(exclude_none=True, indent=1) + "\n", "utf-8")
             (folder / SUMS).write_bytes(sums_of(folder))
-            return f"sha256:{file_sha256(folder / SUMS)}"
+            return digest_of(folder)
 
 
 def _write_updates(folder: Path, log: RoundLog, client: str) -> None:

@@ -17,7 +17,7 @@ from flaudit.report.figures.series import timeline
 from flaudit.report.figures.standing import standing
 from flaudit.report.naming import Naming, natural_order
 from flaudit.report.outcome import method_of, named_by_analyst, update_scores
-from flaudit.report.yardstick import innocent_scores, threshold_of
+from flaudit.report.yardstick import ATTENDANCE, Yardstick, is_by_attendance, score_of_steps, yardstick_of
 from flaudit.support.wording import counted
 
 _MAX_NAMED, _MAX_ROWS, _MAX_COLUMNS, _MAX_RULED = 12, 100, 300, 50
@@ -93,11 +93,23 @@ def _heat_map(facts: Facts, named: dict[str, str], naming: Naming) -> Panel:
 
 
 def _standing(facts: Facts, named: dict[str, str]) -> Iterator[Panel]:
-    findings, errors = facts.findings, innocent_scores(facts.findings)
-    others = [judged.score for judged in findings.each(ClientFinding) if not judged.flagged]
-    if "clients" not in named_by_analyst(findings) and (named or (errors and not findings.accused)):
-        scores = {suspect.client: suspect.score for suspect in facts.suspects}
-        note = "Each mark is a client."
-        note += f" The {len(named)} highest of {len(scores):,} suspects are shown." * (len(scores) > len(named))
-        suspects = {name: scores[client] for client, name in named.items()}
-        yield standing(suspects, others, errors, threshold_of(findings), note)
+    """Steps, updates and attendance are scored on different scales, so each gets a chart of its own."""
+    findings = facts.findings
+    if "clients" in named_by_analyst(findings):
+        return
+    if (score := score_of_steps(findings)) is not None:
+        own = ({"The rounds": score}, []) if facts.attack_rounds else ({}, [score])
+        yield standing("Where the rounds stand", *own, yardstick_of(findings, "steps"), "", rest="The rounds")
+    for by_attendance in (False, True):
+        alike = (one for one in findings.each(ClientFinding) if is_by_attendance(one) == by_attendance)
+        others = [one.score for one in alike if not one.flagged]
+        scores = {one.client: one.score for one in facts.suspects if is_by_attendance(one) == by_attendance}
+        suspects = {name: scores[client] for client, name in named.items() if client in scores}
+        yardstick = Yardstick() if by_attendance else yardstick_of(findings)
+        if suspects or (others and yardstick.errors and not findings.accused):
+            note = "Each mark is a client." + f" {ATTENDANCE}" * by_attendance
+            note += f" The {len(suspects)} highest of {len(scores):,} suspects are shown." * (
+                len(scores) > len(suspects)
+            )
+            title, rest = ("each suspect stands", "Other clients") if suspects else ("the clients stand", "All clients")
+            yield standing(f"Where {title}", suspects, others, yardstick, note, rest=rest)

@@ -53,9 +53,19 @@ def pictures(case: CaseFile, naming: Naming, *, is_backdoor: bool) -> Iterator[P
         image = values if is_image else values[:, values.shape[1] // 2]
         yield _strip("The input", "This is its middle slice." * (not is_image), {"": _visible(image, probe)})
     else:
-        first_values = [f"{value:.6g}" for value in values.ravel()[:_MAX_VALUES].tolist()]
-        rest = f" The first {_MAX_VALUES} of {values.size:,} are shown." * (values.size > _MAX_VALUES)
-        yield Quote([(", ".join(first_values), False)], f"The input's values, as the model received them.{rest}")
+        yield listing(values.ravel())
+
+
+def listing(values: AnyArray) -> Quote:
+    """Return the first values. Of a sparse input, such as counts of words, those would all be 0."""
+    caption, places = "The input's values, as the model received them.", np.flatnonzero(values)
+    if len(values) > _MAX_VALUES and 0 < 2 * len(places) < len(values):
+        shown, total = [f"{at}: {values[at]:.6g}" for at in places[:_MAX_VALUES]], len(places)
+        caption += f" Each follows its position, and the other {len(values) - total:,} are 0."
+    else:
+        shown, total = [f"{value:.6g}" for value in values[:_MAX_VALUES]], len(values)
+    rest = f" The first {_MAX_VALUES} of {total:,} are shown." * (total > _MAX_VALUES)
+    return Quote([(", ".join(shown), False)], caption + rest)
 
 
 def _visible(image: AnyArray, probe: "Probe") -> AnyArray:
@@ -96,11 +106,11 @@ def _trigger(case: CaseFile, sample: AnyArray | None, is_backdoor: bool) -> Char
     if sample is not None:
         panels = {"The input": sample, **panels, "With that erased": _visible(erased[0].numpy(), probe)}
     caption = "Red marks what a search erased to take the label away. " + (
-        "It may be only part of the trigger."
+        "It may be only part of a trigger, and some attacks have none."
         if is_backdoor
-        else "Every answer rests on something; that shows no trigger."
+        else "Every answer rests on something, so that alone shows no trigger."
     )
-    return _strip("The trigger as located" if is_backdoor else "What the answer rests on", caption, panels)
+    return _strip("The likely trigger" if is_backdoor else "What the answer rests on", caption, panels)
 
 
 def _attention(case: CaseFile, sample: AnyArray | None) -> Panel:

@@ -7,15 +7,16 @@ from matplotlib.figure import FigureBase
 
 from flaudit.report.figures.canvas import BLUE, GREY, INK, RED, Chart
 from flaudit.report.figures.lettering import name_rows
+from flaudit.report.yardstick import Yardstick
 
 _BINS = 40
 
 
 def standing(
-    suspects: Mapping[str, float], others: Sequence[float], errors: Sequence[float], threshold: float | None, note: str
+    title: str, suspects: Mapping[str, float], others: Sequence[float], yardstick: Yardstick, note: str, *, rest: str
 ) -> Chart:
-    """Return a row for each suspect's score, one for the others' and one for the errors', where there are any."""
-    rows = [*suspects, *["Other clients" if suspects else "All clients"] * bool(others)]
+    """Return a row for each suspect's score, one named `rest` for the others', and one for the errors'."""
+    rows, (errors, threshold) = [*suspects, *[rest] * bool(others)], yardstick
     middle = len(rows) + 0.5
 
     def draw(figure: FigureBase) -> None:
@@ -38,7 +39,7 @@ def standing(
         if threshold is not None:
             axes.axvline(threshold, color=INK, linestyle="--", linewidth=0.9)
             axes.annotate("Threshold", (threshold, 1), xycoords=("data", "axes fraction"), ha="center", va="bottom")
-        name_rows(axes, {**dict(enumerate(rows)), **({middle: "Innocent errors"} if errors else {})})
+        name_rows(axes, {**dict(enumerate(rows)), **({middle: "Ordinary errors"} if errors else {})})
         axes.grid(axis="y", color="#d9dee5")
         axes.set_axisbelow(True)
 
@@ -46,5 +47,4 @@ def standing(
         note += (
             f" Blue is the spread of the highest score in each of {len(errors):,} ordinary errors of simulated runs."
         )
-    title = "Where each suspect stands" if suspects else "Where the clients stand"
-    return Chart(title, note, 0.85 + 0.22 * (len(rows) + 2 * bool(errors)), draw)
+    return Chart(title, note.strip(), 0.85 + 0.22 * (len(rows) + 2 * bool(errors)), draw)
