@@ -53,8 +53,9 @@ def _run(case: CaseFile) -> None:
         trusts_scale=case.trusts_scale,
     )
     params = {"released": case.released, "model": case.inquiry.model, "scan": METHOD, **case.claim.params}
-    params |= {"base": case.base} if case.base else {}
-    params |= {"trust_scale": True} if case.trusts_scale else {}
+    given = {"base": case.base, "trust_scale": case.trusts_scale}
+    given |= {"label": case.inquiry.label, "all_pushes": case.inquiry.all_pushes}
+    params |= {name: value for name, value in given.items() if value is not None and value is not False}
     skipped = chain(missing_seal(log), unjudged(scan), recorded_doubts(log, case.released))
     case.add("similarity", params, chain(samples, _series(scan), _pushes(scan), skipped, task_cautions(case), cautions))
 

@@ -9,9 +9,11 @@ import h5py
 import numpy as np
 import pytest
 
-from flaudit.findings import read_findings
+from flaudit.findings import dump_findings, read_findings
 from flaudit.findings.schema import Repair
 from flaudit.roundlog import names
+from flaudit.stages.settings import Inquiry
+from flaudit.stages.similarity import similarity
 
 
 def assert_refused(shell, folder, command, status, cause):
@@ -44,7 +46,7 @@ def test_failure_upstream_is_a_failure_downstream(shell, tmp_path):
 @pytest.mark.parametrize("is_cached", [False, True])
 def test_altered_log_is_refused(evidence, shell, tmp_path, is_cached):
     if is_cached:
-        shell("flaudit similarity run.h5 --sample trap.pt > saved.jsonl")
+        Path("saved.jsonl").write_bytes(dump_findings(similarity("run.h5", Inquiry(sample="trap.pt"))))
     times = Path("run.h5").stat()
     with h5py.File("run.h5", "r+") as file:
         file[names.update(40, 0)][5] += 1

@@ -17,6 +17,7 @@ from flaudit.roundlog import RoundLog
 from flaudit.stages.attribution import attribute
 from flaudit.stages.repair import repair
 from flaudit.stages.settings import Inquiry, Judgement
+from flaudit.support.options import flag_of
 
 FIXTURES = Path(__file__).parents[2] / "spec/fixtures"
 
@@ -176,6 +177,13 @@ def test_printed_commands_give_the_same_findings(sample, shell, tmp_path, monkey
     assert Path("again.jsonl").read_bytes() == dump_findings(findings)
     assert "has the digest of the findings" in markdown
     assert "has the digest" not in told(attribute(findings, judgement=Judgement(clients=["5"])))[1]
+
+
+@pytest.mark.parametrize("question", [{"task": "multi-label", "expected": "none"}, {"label": "0", "all_pushes": True}])
+def test_printed_commands_ask_the_same_question_in_as_many_steps(sample, question):
+    report = compliance_report(sample.log, inquiry=Inquiry(sample=sample.trap, **question), format="json").report
+    assert [step.command for step in report.steps] == [command.split()[1] for command in report.commands]
+    assert all(flag_of(name) in report.commands[0] for name in question)
 
 
 def test_untargeted_damage_is_not_called_a_backdoor(case):

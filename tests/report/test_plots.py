@@ -11,13 +11,14 @@ from flaudit.evaluation.curves import training_curve
 from flaudit.evaluation.evaluate import evaluate
 from flaudit.evaluation.settings import Evaluation
 from flaudit.evaluation.truth import read_truth
-from flaudit.findings import parse_findings
+from flaudit.findings import dump_findings, parse_findings
 from flaudit.report.plots import plot
 from flaudit.roundlog import RoundLog
 from flaudit.stages.attribution import attribute
 from flaudit.stages.detection import detect_rounds
 from flaudit.stages.repair import repair
 from flaudit.stages.settings import Detection, Inquiry
+from flaudit.stages.similarity import similarity
 
 SAMPLES = Path(__file__).parents[2] / "sample_logs"
 
@@ -57,7 +58,7 @@ def test_format_follows_the_name_and_reruns_give_the_same_bytes(voted, tmp_path,
 def test_plot_never_replaces_a_sample_even_one_that_only_the_stream_names(evidence, shell):
     Image.new("L", (8, 8)).save("trap.png")
     before = Path("trap.png").read_bytes()
-    shell("flaudit similarity run.h5 --sample trap.png > saved.jsonl")
+    Path("saved.jsonl").write_bytes(dump_findings(similarity("run.h5", Inquiry(sample="trap.png"))))
     for command in ("similarity run.h5 --sample trap.png", "detect-rounds saved.jsonl", "stealth saved.jsonl"):
         result = shell(f"flaudit {command} --plot trap.png --force", status=2)
         assert (result.stdout, "would change the input" in result.stderr) == ("", True)
