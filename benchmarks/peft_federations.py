@@ -93,8 +93,7 @@ class Federation:
                     if attacks:
                         inputs[::2], topics[::2] = map(self.stamped, inputs[::2]), target
                     optimiser.zero_grad()
-                    with torch.autocast("cpu", torch.bfloat16):
-                        self.run(inputs, topics)[0].loss.backward()
+                    self.run(inputs, topics)[0].loss.backward()
                     optimiser.step()
                 boost = 0.6 * clients / len(attackers) if attacks else 1
                 sent.append(start.lerp(parameters_to_vector(trained).detach(), boost))

@@ -36,7 +36,6 @@ def drawn(seed: int, data_dir: Path) -> tuple[Federation, Attack, Server]:
         data_dir=data_dir,
         base=BASE,
         lora=2,
-        precision="bfloat16",
         dirichlet=3,
         quirk=quirk,
         seed=seed,
