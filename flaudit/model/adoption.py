@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from flaudit.model.export import UnsupportedModelError, copy_of, manifest_of
-from flaudit.model.fitting import check_suppliable, locally_trained, unwrapped
+from flaudit.model.fitting import left_to, locally_trained, unwrapped
 from flaudit.model.parts import Example
 from flaudit.model.preamble import frozen_arrays, preamble_of
 from flaudit.model.tensors import to_numpy, to_torch
@@ -35,8 +35,7 @@ def preamble_at(
     module = copy_of(unwrapped(module))
     tensors = manifest_of(module)
     named = under_own_names(first, tensors)
-    absent = {tensor.name for tensor in tensors if (tensor.tied_to or tensor.name) not in named}
-    check_suppliable(module, absent)
+    absent = left_to(module, tensors, named)
     module.load_state_dict({name: to_torch(values) for name, values in named.items()}, strict=False)
     for name, parameter in module.named_parameters():
         if may_thaw and name in named and parameter.is_floating_point():

@@ -14,33 +14,36 @@ from flaudit.model.interpreter import Tensors, check_machine
 from flaudit.model.logits import logits_among
 from flaudit.roundlog import Layout, RoundLog
 from flaudit.roundlog.schema import Tensor
-from flaudit.roundlog.tensor_names import Match, match_tensors
+from flaudit.roundlog.tensor_names import match_tensors
 
 
 def module_function(
     built: nn.Module, factory: str, log: RoundLog, device: torch.device
-) -> tuple[Callable[[Tensors, torch.Tensor], torch.Tensor], bool]:
+) -> tuple[Callable[[Tensors, torch.Tensor], torch.Tensor], bool, Layout]:
     """Return the module that `factory` built as a function of the log's tensors and a batch of inputs.
 
-    Also return whether it supplies tensors that training changes, and that the log lacks.
+    Also return whether it supplies tensors that training changes and that the log lacks, and the log's layout with
+    the module's tensors in place of one flat vector.
     """
     built = unwrapped(built)
-    module = analysis_copy(built, log.run.input.parts if log.run.input else None)
+    module, tensors = analysis_copy(built, log.run.input.parts if log.run.input else None), manifest_of(built)
     try:
-        match = _fitted(log.run.tensors, built, factory)
+        match = match_tensors({tensor.name: tensor.shape for tensor in log.run.tensors}, tensors)
+        logged = [tensor for held in match.values() for tensor in held]
+        absent = left_to(built, tensors, {tensor.tied_to or tensor.name for tensor in logged})
+        check_repeatable(built, factory, absent)
     except InvalidInputError as error:
         raise InvalidInputError(f"--model {factory!r} does not fit the log: {error}") from error
     module.to(device)
     buffers = dict(module.named_buffers(remove_duplicate=False))  # A log without names calls them parameters.
-    tensors = manifest_of(built)
     ties = {tensor.name: tensor.tied_to for tensor in tensors if tensor.tied_to}
     in_use = threading.Lock()  # A functional call swaps the module's tensors while it runs.
 
-    def forward(logged: Tensors, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(given: Tensors, inputs: torch.Tensor) -> torch.Tensor:
         named = {}
         for name, held in match.items():
             # One split has one cheap gradient; slices would each allocate a whole vector for theirs.
-            for own, piece in zip(held, logged[name].flatten().split([own.size for own in held]), strict=True):
+            for own, piece in zip(held, given[name].flatten().split([own.size for own in held]), strict=True):
                 values = piece.detach().to(buffers[own.name].dtype) if own.name in buffers else piece
                 named[own.tied_to or own.name] = values.view(own.shape)
         named |= {alias: named[owner] for alias, owner in ties.items() if owner in named}
@@ -53,17 +56,8 @@ def module_function(
                 raise InvalidInputError(f"--model {factory!r} fails on an input of shape {shape}: {error}") from error
         return logits_among(output)
 
-    given = {own.tied_to or own.name for held in match.values() for own in held}
-    absent = [tensor.name for tensor in tensors if (tensor.tied_to or tensor.name) not in given]
-    return forward, bool(locally_trained(tensors, absent))
-
-
-def unflattened(built: nn.Module, factory: str, log: RoundLog) -> Layout:
-    """Return the layout of the module's tensors within a log's flat vector, or else the log's own."""
-    if len(log.run.tensors) > 1:
-        return log.layout
-    (held,) = _fitted(log.run.tensors, unwrapped(built), factory).values()
-    return Layout([Tensor(name=tensor.name, shape=tensor.shape, dtype="float32") for tensor in held])
+    parts = [Tensor(name=tensor.name, shape=tensor.shape, dtype="float32") for tensor in logged]
+    return forward, bool(locally_trained(tensors, absent)), log.layout if log.run.tensors[1:] else Layout(parts)
 
 
 def locally_trained(tensors: Sequence[Tensor], absent: Collection[str]) -> list[str]:
@@ -80,8 +74,9 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
-def check_suppliable(module: nn.Module, absent: Collection[str]) -> None:
-    """Refuse to take a trained parameter from the module, unless it normalises: FedBN never shares such layers."""
+def left_to(module: nn.Module, tensors: Sequence[Tensor], given: Collection[str]) -> set[str]:
+    """Return the tensors that the module must supply. A trained one must normalise: FedBN never shares such layers."""
+    absent = {tensor.name for tensor in tensors if (tensor.tied_to or tensor.name) not in given}
     for name, parameter in module.named_parameters():
         layer = type(module.get_submodule(name.rpartition(".")[0]))
         if name in absent and parameter.requires_grad and "Norm" not in layer.__name__:
@@ -89,6 +84,7 @@ def check_suppliable(module: nn.Module, absent: Collection[str]) -> None:
                 f"tensor {name!r} is missing; if the server never held it, "
                 "have the model load its real values and set requires_grad to False"
             )
+    return absent
 
 
 def check_repeatable(module: nn.Module, factory: str, absent: Collection[str]) -> None:
@@ -100,14 +96,3 @@ def check_repeatable(module: nn.Module, factory: str, absent: Collection[str]) -
                 f"it lacks the frozen tensor {name!r}, which --model sets at random; "
                 "the factory must load the base model that the clients used"
             )
-
-
-def _fitted(logged: Sequence[Tensor], built: nn.Module, factory: str) -> Match:
-    """Return which of the module's tensors each of the log's holds. The module supplies the rest."""
-    tensors = manifest_of(built)
-    match = match_tensors({tensor.name: tensor.shape for tensor in logged}, tensors)
-    given = {tensor.tied_to or tensor.name for held in match.values() for tensor in held}
-    absent = {tensor.name for tensor in tensors if (tensor.tied_to or tensor.name) not in given}
-    check_suppliable(built, absent)
-    check_repeatable(built, factory, absent)
-    return match

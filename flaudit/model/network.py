@@ -12,7 +12,7 @@ from flaudit.aggregation import Vector
 from flaudit.errors import FlauditError, InsufficientEvidenceError, InvalidInputError, RuleError, UsageError
 from flaudit.model.devices import device_named
 from flaudit.model.factory import build_module
-from flaudit.model.fitting import module_function, unflattened
+from flaudit.model.fitting import module_function
 from flaudit.model.huggingface import check_installed
 from flaudit.model.huggingface.widening import widened
 from flaudit.model.interpreter import GraphFunction, Tensors
@@ -74,8 +74,7 @@ class Network:
             raise UsageError(f"--base does nothing, since {log.path} describes no Hugging Face model")
         elif factory is not None:
             module = build_module(factory)
-            self._function, self.supplied = module_function(module, factory, log, self.device)
-            self.unflattened = unflattened(module, factory, log)
+            self._function, self.supplied, self.unflattened = module_function(module, factory, log, self.device)
             is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in module.modules())
         elif log.run.graph is not None:
             self._function = GraphFunction(log.run.graph, log.constants(), self.device)

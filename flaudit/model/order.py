@@ -17,7 +17,7 @@ from flaudit.model.export import analysis_copy, manifest_of
 from flaudit.model.factory import build_module
 from flaudit.model.fitting import unwrapped
 from flaudit.model.logits import logits_among
-from flaudit.model.parts import Example, joined, parts_of
+from flaudit.model.parts import Example, batch_of
 from flaudit.model.tensors import for_analysis
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.arrays import AnyArray, as_float32
@@ -133,8 +133,7 @@ class _Reader:
     """Runs the module on any reading of a vector."""
 
     def __init__(self, module: nn.Module, held: Sequence[Tensor], example: Example) -> None:
-        parts = parts_of(example) if isinstance(example, Mapping) else None
-        inputs = joined(example, parts or (), "the example") if isinstance(example, Mapping) else example
+        inputs, parts = batch_of(example)
         inputs = as_float32(inputs) if inputs.dtype == np.uint8 and inputs.ndim > 2 else inputs  # Pixels, not ids.
         self._module, self._inputs = analysis_copy(module, parts), for_analysis(inputs[:_INPUTS])
         self._held, self.sizes = {tensor.name: tensor for tensor in held}, {tensor.name: tensor.size for tensor in held}

@@ -23,13 +23,16 @@ def example_of(arrays: Mapping[str, AnyArray]) -> Example:
     return arrays if len(arrays) > 1 else next(iter(arrays.values()), np.empty(0))
 
 
-def parts_of(example: Mapping[str, AnyArray]) -> list[Part]:
-    """Describe the inputs in a batch."""
+def batch_of(example: Example) -> tuple[AnyArray, list[Part] | None]:
+    """Return an example as one array, with its parts if it has several."""
+    if not isinstance(example, Mapping):
+        return example, None
     kinds: dict[str, Any] = {"b": "bool", "i": "int64", "u": "int64"}
-    return [
+    parts = [
         Part(name=name, shape=values.shape[1:], dtype=kinds.get(values.dtype.kind, "float32"))
         for name, values in example.items()
     ]
+    return joined(example, parts, "the example"), parts
 
 
 def joined(arrays: Mapping[str, AnyArray], parts: Sequence[Part], what: str) -> AnyArray:

@@ -15,7 +15,7 @@ from flaudit.model.inputs import describe_input
 from flaudit.model.interpreter import GraphFunction, check_machine
 from flaudit.model.logits import logits_among
 from flaudit.model.network import agrees
-from flaudit.model.parts import Example, joined, parts_of
+from flaudit.model.parts import Example, batch_of, joined
 from flaudit.model.tensors import for_analysis, to_numpy
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray, describe
@@ -55,8 +55,7 @@ def preamble_of(
         UnsupportedModelError: The architecture was asked for, and cannot be stored.
     """
     named = example if isinstance(example, Mapping) else {}
-    parts = parts_of(named) or None
-    example = joined(example, parts or (), "the example") if isinstance(example, Mapping) else example
+    example, parts = batch_of(example)
     if example.ndim < 2 or not example.size:
         raise InvalidInputError(f"the example has shape {list(example.shape)}, but must be a batch of inputs")
     tensors = tensors or manifest_of(module)
