@@ -92,7 +92,9 @@ def _file_in(folder: Path) -> Path:
             raise InvalidInputError(f"{folder} holds both {found[0].name} and {found[1].name}; name the file itself")
         if found:
             return found[0]
-    raise InvalidInputError(f"{folder} holds no checkpoint, such as model.safetensors or pytorch_model.bin")
+    inner = min(folder.glob("*/adapter_model.*"), default=None)  # peft gives a named adapter a folder of its own.
+    hint = f"; for the adapter in it, end the template with /{inner.parent.name}" if inner else ""
+    raise InvalidInputError(f"{folder} holds no checkpoint, such as model.safetensors or pytorch_model.bin{hint}")
 
 
 def _shards_of(index: Path) -> dict[str, str]:

@@ -14,7 +14,7 @@ from flaudit.model.huggingface import check_installed
 from flaudit.model.huggingface.rows import checked_rows, rows_of
 from flaudit.model.parts import joined
 from flaudit.roundlog.arrays import AnyArray
-from flaudit.roundlog.schema import Input, Run
+from flaudit.roundlog.schema import NO_GRAPH, Input, Run
 
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
@@ -41,7 +41,10 @@ def load_samples(path: Path, run: Run, base: str | None = None) -> AnyArray:
         check_installed()
     if suffix in TEXT_SUFFIXES:
         if described is None or not described.reads_text:
-            raise InvalidInputError(f"{what} is text, and the log has no tokenizer; save the model's input as an array")
+            cause = f" ({run.source[NO_GRAPH]})" if NO_GRAPH in run.source else ""
+            raise InvalidInputError(
+                f"{what} is text, and the log has no tokenizer{cause}; save the model's input as an array"
+            )
         from flaudit.model.huggingface.samples import load_text
 
         return load_text(path, described, base)

@@ -4,14 +4,17 @@ import json
 import shutil
 
 import huggingface_hub.constants
+import numpy as np
 import peft
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 
 from flaudit.errors import InsufficientEvidenceError, InvalidInputError, UsageError
 from flaudit.inspection.summary import info
 from flaudit.inspection.validation import validate
+from flaudit.model.samples import load_samples
 from flaudit.record import Recorder
 from flaudit.roundlog import RoundLog
 
@@ -71,6 +74,64 @@ def test_kinds_of_lora(site, adapter):
     site.convert()
     assert_same_answers(site, model)
     assert info(site.log).parameters == model.get_nb_trainable_parameters()[0]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "adapter",
+    [{"modules_to_save": ["wte", "lm_head"]}, {"modules_to_save": ["wte"], "ensure_weight_tying": True}],
+    ids=str,
+)
+def test_added_tokens_are_trained_and_need_the_clients_tokenizer(site, adapter):
+    model = site.build("gpt2", lora=False)
+    model.resize_token_embeddings(33, mean_resizing=False)
+    site.federate(model := peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **adapter)).eval())
+    site.convert()
+    assert_same_answers(site, model)
+    (sample := site.folder / "x.txt").write_text("a <tool>")
+    with RoundLog(site.log) as log, pytest.raises(InsufficientEvidenceError, match="tokens that they added"):
+        load_samples(sample, log.run)
+    tokenizer = tokenizers.Tokenizer.from_file(str(site.base / "tokenizer.json"))
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer.save(str(site.saved / "global_0/tokenizer.json"))
+    site.convert()
+    with RoundLog(site.log) as log:
+        assert load_samples(sample, log.run)[0, 0].tolist() == [4, 32]
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("bert", True), ("bert", False), ("gpt2", False)])
+def test_lists_without_names_as_flower_saves_them(site, kind, lora):
+    model = site.build(kind, lora=lora)
+
+    def save(path, start=0):
+        state = peft.get_peft_model_state_dict(model) if lora else dict(model.named_parameters())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(path, *[values.detach() for values in state.values()][start:])
+
+    site.federate(model, save=save)
+    model.config.architectures = None
+    (model.peft_config["default"] if lora else model.config).save_pretrained(site.saved)
+    options = {"global_": "global_{round}.npz", "client": "round_{round}/{client}.npz"}
+    site.convert(**options, task="classification" if kind == "bert" else "generation")
+    assert_same_answers(site, model)
+    save(site.saved / "global_0", start=1)
+    with pytest.raises(InvalidInputError, match="have no names"):
+        site.convert(**options, task="classification" if kind == "bert" else "generation")
+
+
+def test_refusals_say_what_to_change(site, monkeypatch):
+    site.federate(site.build("gpt2"))
+    monkeypatch.chdir(site.folder)
+    with pytest.raises(InsufficientEvidenceError, match="cache; pass the base's folder"):
+        site.convert(base="saved/global_1")
+    edit(site.saved / "global_0/adapter_config.json", peft_type="IA3")
+    site.convert()
+    with RoundLog(site.log) as log, pytest.raises(InvalidInputError, match="peft_type is 'IA3'"):
+        load_samples(site.folder / "x.txt", log.run)
+    (site.saved / "global_0").rename("named")
+    shutil.copytree("named", site.saved / "global_0/named")
+    with pytest.raises(InvalidInputError, match="end the template with /named"):
+        site.convert()
 
 
 def test_adapter_that_transformers_itself_saved_has_the_head_of_its_base(site):

@@ -89,6 +89,13 @@ def test_chat_template_runs_only_from_the_operators_base_and_within_limits(site,
         render("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
 
 
+def test_classifier_of_a_conversation_is_not_prompted_to_reply(site):
+    site.federate(site.build("bert"), clients="a")
+    (site.base / "chat_template.jinja").write_text("{{ messages[0].content }}{{ ' b' * add_generation_prompt }}")
+    site.convert()
+    assert load(site, "x.json", [{"role": "user", "content": "a"}], str(site.base))[0, 0].tolist() == [4]
+
+
 def test_photo_goes_through_the_bases_own_processor(site):
     converted(site, "vit")
     photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 50, 3), np.uint8))

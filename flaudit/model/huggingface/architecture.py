@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import peft
@@ -24,8 +25,11 @@ from flaudit.roundlog.tensor_names import ADAPTER_NAME
 Values = TypeVar("Values")
 ADAPTER_PREFIX = "base_model.model."
 HEADS = ("classifier", "score", "classification_head")
-# What peft keeps of a layer that it replaced, and tables that older versions saved and newer ones compute.
-_UNUSED = re.compile(r"\.original_module\.|(?:position_ids|\.attn\.bias|\.attention\.bias|masked_bias|inv_freq)$")
+# peft's copies of a layer that it replaced, which it never loads, and tables that newer versions compute.
+_UNUSED = re.compile(
+    r"\.original_module\.|\.modules_to_save\.(?:weight|bias)$"
+    r"|(?:position_ids|\.attn\.bias|\.attention\.bias|masked_bias|inv_freq)$"
+)
 
 
 def saved_names(found: Mapping[str, Values]) -> dict[str, Values]:
@@ -122,6 +126,18 @@ class Architecture:
                     f"tensor {own!r} has shape {list(shape)}, but the model's configuration {wanted}; "
                     "the base, or the adapter's rank, is not the one that was trained"
                 )
+
+    def listings(self, lora: Lora | None, targets: Collection[str]) -> list[list[str]]:
+        """Return own names in the orders in which a server lists them. For an adapter, this also adds it."""
+        if lora is None:
+            return [[*self.keys], [own for own in self.keys if own not in self.ties]]
+        endings, heads = (
+            tuple(f".{target}.weight" for target in targets),
+            [*filter(partial(is_replaced, lora), self.keys)],
+        )
+        layers = (own for own in self.keys if f".{own}".endswith(endings) and own not in heads)
+        self.add_adapter(lora, [own.removesuffix("weight") + "lora_" for own in layers])
+        return [[own for own in self.keys if ".lora_" in own] + heads]  # As get_peft_model_state_dict gives them.
 
     def _list_tensors(self) -> None:
         state = self.module.state_dict()

@@ -49,7 +49,7 @@ def require_base(given: str | None, name: str | None, revision: str | None = Non
     if not wanted:
         raise InsufficientEvidenceError("the checkpoints need a base model, and name none; pass its folder as --base")
     advice = "pass the base's folder as --base"
-    if _HUB_NAME.fullmatch(wanted):
+    if _HUB_NAME.fullmatch(wanted) and not Path(wanted).exists():
         pinned = f" --revision {revision}" if wanted == name and revision and _REVISION.fullmatch(revision) else ""
         advice = f"flaudit never downloads one. If you trust the name, run `hf download {wanted}{pinned}`; or {advice}"
     raise InsufficientEvidenceError(

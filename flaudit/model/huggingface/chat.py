@@ -39,7 +39,7 @@ def template_digest(folders: Iterable[Path]) -> str | None:
 
 
 def prompt_of(messages: Sequence[Any], described: Pretrained, base: str | None) -> str:
-    """Return the text that asks the model for its next message."""
+    """Return the conversation as the model reads it. One that generates is asked for its next message."""
     if described.chat_template is None:
         raise InsufficientEvidenceError(f"the model was saved without a chat template; {_ADVICE}")
     logged = described.base
@@ -60,7 +60,7 @@ def prompt_of(messages: Sequence[Any], described: Pretrained, base: str | None) 
         for name, token in settings.items()
         if name.endswith("_token") and token
     }
-    request = json.dumps([template, names | {"messages": messages, "add_generation_prompt": True}])
+    request = json.dumps([template, names | {"messages": messages, "add_generation_prompt": described.generates}])
     try:
         command = [sys.executable, "-I", "-c", _RENDERER]
         done = subprocess.run(command, input=request, capture_output=True, text=True, timeout=_SECONDS, check=False)

@@ -10,7 +10,7 @@ import torch
 
 from flaudit.errors import InsufficientEvidenceError, InvalidInputError
 from flaudit.model.huggingface.architecture import ADAPTER_PREFIX, HEADS, Architecture, is_replaced, saved_names
-from flaudit.model.huggingface.base import ADAPTER_CONFIG, CONFIG, digests_of, read_json, read_weights, require_base
+from flaudit.model.huggingface.base import ADAPTER_CONFIG, digests_of, read_config, read_weights, require_base
 from flaudit.model.huggingface.chat import template_digest
 from flaudit.model.huggingface.configs import config_fields
 from flaudit.model.huggingface.origin import PROBLEMS, Origin
@@ -42,7 +42,7 @@ class PretrainedIntake:
     """
 
     def __init__(self, origin: Origin, first: Mapping[str, AnyArray], facts: Mapping[str, Any]) -> None:
-        self.origin, lora = origin, origin.lora
+        self.origin, self._head, lora = origin, origin.head_for(facts["task"]), origin.lora
         first = saved_names(self._with_names(first))
         if (lora is None) == any(".lora_" in name for name in first):
             raise InvalidInputError(
@@ -51,7 +51,7 @@ class PretrainedIntake:
                 else f"it holds none of LoRA's tensors, though there is an {ADAPTER_CONFIG}"
             )
         config = config_fields(config_fields(origin.config) | _sizes(first, origin.config))
-        described = Pretrained(head=origin.head_for(facts["task"]), config=config, lora=lora)
+        described = Pretrained(head=self._head, config=config, lora=lora)
         self._architecture = architecture = Architecture(described)
         known = architecture.without_prefix(first)
         if stray := next((name for name in first if name not in known), None):
@@ -109,19 +109,31 @@ class PretrainedIntake:
         if self.origin.base is None and self.origin.live:
             return {}
         folder = self.origin.base or require_base(None, self.origin.base_name)
-        if read_json(folder / CONFIG).get("quantization_config"):
+        if read_config(folder).get("quantization_config"):
             raise InsufficientEvidenceError(
                 f"the base in {folder} is quantised, and flaudit runs none of the code for that; "
                 "pass as --base the model from which it was made"
             )
         return self._architecture.among(read_weights(folder))
 
+    @cached_property
+    def _listings(self) -> list[list[str]]:
+        """Without the module, the sizes of a new head are not yet known, so the shapes are checked later."""
+        origin = self.origin
+        if origin.lora and not origin.targets:
+            return []
+        return Architecture(Pretrained(head=self._head, config=dict(origin.config))).listings(
+            origin.lora, origin.targets
+        )
+
     def _with_names(self, found: Mapping[str, AnyArray]) -> Mapping[str, AnyArray]:
         if (positions := by_position(found)) is None:
             return found
-        for order in self.origin.orders:
-            if [found[position].shape for position in positions] == [*order.values()]:
-                return {name: found[position] for name, position in zip(order, positions, strict=True)}
+        listed = [found[position] for position in positions]
+        orders = [[*order] for order in self.origin.orders if [*order.values()] == [values.shape for values in listed]]
+        for order in orders if self.origin.live else self._listings:
+            if len(order) == len(listed):
+                return dict(zip(order, listed, strict=True))
         raise InvalidInputError(
             f"its {len(found)} arrays have no names, and follow no known state dict of the model; "
             "save them under their names, as save_pretrained does"
@@ -136,9 +148,10 @@ class PretrainedIntake:
             if ".lora_" in own or own.endswith(_STATISTICS) or is_replaced(lora, own):
                 return True
             owner = ties.get(own, "")
-            if owner in given and not is_replaced(lora, owner) and np.array_equal(given[own], given[owner]):
+            if owner in given and np.array_equal(given[own], given[owner]) and not is_replaced(lora, owner):
                 return False
-            if lora is None:
+            # Under ensure_weight_tying, the output layer follows the trained copy of the embedding.
+            if lora is None or (owner in given and is_replaced(lora, owner)):
                 return True
             if is_whole:
                 live = self._live.get(own)
@@ -166,8 +179,8 @@ class PretrainedIntake:
             elif values is None:
                 raise InsufficientEvidenceError(
                     f"tensor {own!r} is neither in the checkpoints nor, with shape {list(architecture.shapes[own])}, "
-                    f"in the base {self.origin.base}; pass as --base the model that the clients started from, "
-                    "as save_pretrained writes it"
+                    f"in the base {self.origin.base}. If the library drew that layer at random, only modules_to_save "
+                    "would have kept it; pass as --base the clients' own first model, as save_pretrained writes it"
                 )
             elif own in self._base and not self.origin.live:
                 raise InvalidInputError(f"its tensor {own!r} differs from that in {self.origin.base}: a wrong base")
@@ -192,6 +205,9 @@ class PretrainedIntake:
         if described.head == "image-classification":
             more["image_processor"] = processor_fields(folders, config.model_type)
         else:
+            published = read_config(origin.base).get("vocab_size") if origin.base else None
+            if isinstance(published, int) and config.vocab_size > published:
+                folders.pop()  # The clients added tokens, which the base's tokenizer would cut into pieces.
             more |= {"tokenizer": tokenizer_json(folders), "chat_template": template_digest(folders)}
         described = described.model_copy(update=more)
         task, labels = facts["task"], facts["class_names"]
@@ -219,10 +235,8 @@ def _sizes(first: Mapping[str, AnyArray], config: Mapping[str, Any]) -> dict[str
 
 
 def _labels(config: Mapping[str, Any], count: int) -> list[str] | None:
-    named, listed = config.get("id2label"), config.get("label_names")
-    named = (
-        {str(at): name for at, name in enumerate(listed)} if isinstance(listed, list) else named
-    )  # As timm has them.
+    listed = config.get("label_names")  # As timm has them.
+    named = {str(at): name for at, name in enumerate(listed)} if isinstance(listed, list) else config.get("id2label")
     labels = [str(named.get(str(at), f"LABEL_{at}")) for at in range(count)] if isinstance(named, dict) else []
     return labels if any(label != f"LABEL_{at}" for at, label in enumerate(labels)) else None
 

@@ -51,6 +51,7 @@ class Origin:
         folders: Where its tokenizer or image processor may lie, the nearest first.
         base_name: What the evidence calls the base.
         base: Its folder, if it is here.
+        targets: The layers that the adapter names, unless it gives a pattern for them.
         live: The whole state, if the module is at hand.
         orders: The names and shapes of each state dict of that module, which a server may list without names.
     """
@@ -62,6 +63,7 @@ class Origin:
     folders: Sequence[Path]
     base_name: str | None
     base: Path | None
+    targets: Sequence[str] = ()
     live: Mapping[str, torch.Tensor] = field(default_factory=dict)
     orders: Sequence[Mapping[str, tuple[int, ...]]] = ()
 
@@ -71,11 +73,8 @@ class Origin:
         path, own = first_with(ADAPTER_CONFIG, folders), model_config(folders)
         adapter = read_json(path) if path else {}
         lora = lora_of(adapter) if path else None
-        name, revision = (
-            _text(adapter.get("base_model_name_or_path") or own.get("_name_or_path")),
-            adapter.get("revision"),
-        )
-        base = require_base(given, name, _text(revision)) if given or lora else find_base(name or "")
+        name = _text(adapter.get("base_model_name_or_path") or own.get("_name_or_path"))
+        base = require_base(given, name, _text(adapter.get("revision"))) if given or lora else find_base(name or "")
         config = own or read_config(base or require_base(given, name))
         mapping = adapter.get("auto_mapping")
         classes = [mapping.get("base_model_class")] if isinstance(mapping, dict) else own.get("architectures")
@@ -84,7 +83,8 @@ class Origin:
             head = _head_of(config, str(classes[0]))
         if head is None and adapter.get("task_type"):
             raise UnlistedError(f"flaudit builds no adapter for the task_type {adapter['task_type']!r}")
-        return cls(config, bool(own), head, lora, folders, given or name, base)
+        targets = [*map(str, listed)] if isinstance(listed := adapter.get("target_modules"), list) else []
+        return cls(config, bool(own), head, lora, folders, given or name, base, targets)
 
     @classmethod
     def of_module(cls, module: Any, given: str | None) -> Self:
@@ -107,7 +107,7 @@ class Origin:
             # Left to decide on the embeddings, peft asks the Hub about the base.
             states.append(peft.get_peft_model_state_dict(module, None, adapter, save_embedding_layers=with_tables))
         orders = [{key: tuple(tensor.shape) for key, tensor in state.items()} for state in states]
-        return cls(config, True, head, lora, [], name, base, live, orders)
+        return cls(config, True, head, lora, [], name, base, live=live, orders=orders)
 
     def head_for(self, task: Task | None) -> Head:
         """Return the head, from the task if the files do not say."""

@@ -32,8 +32,9 @@ class Tokenizer:
         stored = described.tokenizer or (base and tokenizer_json([require_base(base, None)]))
         if not stored:
             raise InsufficientEvidenceError(
-                "the log holds no tokenizer; pass as --base the model that the clients started from, "
-                "with the tokenizer.json that the tokenizer's save_pretrained writes"
+                "the log holds no tokenizer. Save the clients' own, with any tokens that they added, into the first "
+                "global model's folder with its save_pretrained, and convert again; or pass as --base the model that "
+                "they started from, with that tokenizer.json in its folder"
             )
         with _tokenizing("the log's tokenizer is damaged"):
             self._tokenizer = _parsed(stored)
