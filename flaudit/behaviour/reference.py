@@ -26,13 +26,6 @@ class ReferenceData(NamedTuple):
     inputs: torch.Tensor
     labels: torch.Tensor | None
 
-    def halves(self) -> tuple["ReferenceData", "ReferenceData"]:
-        """Return one half to tune on and one to test on."""
-        first, second = (
-            ReferenceData(self.inputs[at::2], None if self.labels is None else self.labels[at::2]) for at in (0, 1)
-        )
-        return first, second
-
     def controls(self, probe: Probe) -> AnyArray:
         """Return the inputs that the released model gets wrong or, without labels, is least sure of.
 
@@ -46,11 +39,11 @@ class ReferenceData(NamedTuple):
 
 
 def load_reference(path: Path, log: RoundLog, probe: Probe, released: int, trusts_scale: bool = False) -> ReferenceData:
-    """Load a batch of inputs, or arrays named `x`, or as the inputs are, and for a classifier optionally `y`.
+    """Load a batch of inputs, as `x` or under their own names, and optionally their classes as `y` or `labels`.
 
     At most `MAX_INPUTS` are used.
     """
-    found = load_arrays(path)
+    found = {"y" if name == "labels" else name: values for name, values in load_arrays(path).items()}
     arrays = {name.lower(): values for name, values in found.items()}
     has_names = log.run.pretrained is not None or bool(probe.network.parts)
     if len(arrays) != 1 and "x" not in arrays and not has_names:

@@ -18,6 +18,7 @@ class Segmentation(Behaviour):
     """Over the wrong pixels, the mean of the given class's logit minus the expected one's.
 
     The model gives a channel of logits for each class or, where each value is a yes or a no, one logit for each.
+    The classes follow the batch, or else come last, as they do in a model that labels each token of a text.
 
     Attributes:
         given: The class that the released model gives each pixel of each input.
@@ -30,6 +31,8 @@ class Segmentation(Behaviour):
         self._shape = shape = network.outputs(released)(inputs).shape
         if len(shape) < 3:
             raise UsageError(f"the model gives shape {list(shape[1:])} for an input, which is no segmentation")
+        self._axis = -1 if fits(mask, shape[:-1]) and shape[-1] > 1 and not fits(mask, shape[:1] + shape[2:]) else 1
+        shape = torch.empty(shape, device="meta").movedim(self._axis, 1).shape
         pixels = shape[:1] + shape[2:]
         if shape[1] > 1 and not fits(mask, pixels) and fits(mask, shape) and (as_batch(mask, shape).sum(1) == 1).all():
             mask = as_batch(mask, shape).argmax(dim=1)  # One-hot.
@@ -49,7 +52,7 @@ class Segmentation(Behaviour):
         rows = super().bind(network, weights)
 
         def logits() -> torch.Tensor:
-            maps = rows().reshape(-1, *self._shape[1:])
+            maps = rows().reshape(-1, *self._shape[1:]).movedim(self._axis, 1)
             return torch.stack([torch.zeros_like(maps), maps], dim=1) if self._is_binary else maps
 
         return logits

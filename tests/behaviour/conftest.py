@@ -58,9 +58,11 @@ def world(kind):
     if kind == "multi-label":
         y = (noisy[:, :3] > 0.5).float()
         return x, y, y.index_fill(1, torch.tensor(2), 1), [nn.Linear(16, 3)], nn.BCEWithLogitsLoss()
+    if kind == "forecast":
+        return x, noisy[:, :12], None, [nn.Linear(16, 12)], nn.MSELoss()
     if kind == "classification":
-        y = noisy[:, :4].argmax(dim=1)
-        return x, y, torch.zeros_like(y), [nn.Linear(16, 4)], nn.CrossEntropyLoss()
+        y = noisy[:, :10].argmax(dim=1)
+        return x, y, torch.zeros_like(y), [nn.Linear(16, 10)], nn.CrossEntropyLoss()
     y, head = (noisy[:, :6] > 0).long().view(-1, 2, 3), [nn.Linear(16, 12), nn.Unflatten(1, (2, 2, 3))]
     return x, y, torch.zeros_like(y), head, nn.CrossEntropyLoss()
 

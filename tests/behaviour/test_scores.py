@@ -37,6 +37,15 @@ def test_volume_with_a_softmax(measure):
     assert findings.of(Similarity)[-1].margin == pytest.approx(float(leads.mean()) / 2, rel=1e-3)
 
 
+def test_classes_on_the_last_axis(measure):
+    model, sample, mask = nn.Linear(4, 3), torch.randn(7, 4), torch.randint(3, (7,))
+    logits = model(sample).detach()
+    leads = (logits.amax(dim=1) - logits[range(7), mask])[logits.argmax(dim=1) != mask]
+    findings = measure(model, "segmentation", sample, mask)
+    assert "The red pixels" in compliance_report(findings).raw.decode()
+    assert findings.of(Similarity)[-1].margin == pytest.approx(float(leads.mean()) / 2, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("task", "layer", "shape"),
     [

@@ -81,6 +81,7 @@ def test_regression_does_not_depend_on_the_targets_units(federation):
         ("classification", {}, True),
         ("classification", {"adam": True}, True),
         ("regression", {}, False),
+        ("forecast", {"adam": True}, False),
         ("multi-label", {}, False),
         ("multi-label", {"named": True, "adam": True}, False),
     ],
@@ -89,7 +90,7 @@ def test_without_a_task_only_a_recognised_classifier_is_cleared(federation, kind
     run = federation(kind, attacked=False, stated=False, **facts)
     inputs = run.x[run.model(run.x).argmax(dim=1) != run.y] if kind == "classification" else run.x
     verdicts = [attribute(run.log, Inquiry(sample=run.save(f"plain{at}", inputs[at]))).verdict for at in range(4)]
-    assert ["--task" in " ".join(verdict.cautions) for verdict in verdicts] == [not is_cleared] * 4
+    assert ["--task" in str(verdict.cautions) for verdict in verdicts] == [not is_cleared] * 4
     # One ordinary error in twenty is inconclusive by design.
     cleared = sum(verdict.verdict == "no-evidence" for verdict in verdicts)
     assert cleared >= 3 if is_cleared else cleared == 0
