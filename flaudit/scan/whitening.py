@@ -112,7 +112,10 @@ class _Block:
         moments, activity, matrix = torch.from_numpy(self._moments), self._activity, self._of(whole)
         damped = moments / (damping * moments.diagonal().mean() + 1e-30)
         damped.diagonal().add_(1)
-        solved = torch.cholesky_solve(torch.tensor(matrix).T, torch.linalg.cholesky(damped)).T.numpy()
+        factor = torch.linalg.cholesky(damped)
+        # From the right, the two steps take little more than half the time of `cholesky_solve`.
+        halfway = torch.linalg.solve_triangular(factor.T, torch.tensor(matrix), upper=True, left=False)
+        solved = torch.linalg.solve_triangular(factor, halfway, upper=False, left=False).numpy()
         # In an embedding table the input picks a row, so a row that nobody moves is new too.
         idleness = (1 / (1 + np.square(activity / (damping * activity.mean()))))[:, None]
         unit = float(np.median(self._energies)) if is_change else 1.0
