@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +64,8 @@ class Scanner:
         self._log, self._network, self._with_pushes = log, network, with_pushes
         self._path, self._digest, self._count = log.path.absolute(), log.digest, log.layout.parameter_count
         self._factory, self._device, self._source = network.factory, str(network.device), network.source
-        self._base = network.base
+        base = network.base  # A worker has another working directory.
+        self._base = str(Path(base).absolute()) if base and Path(base).is_dir() else base
         self._behaviours, self._types = [probe.behaviour for probe in probes], (size_type(log), answer_type(log))
         self._sketch, layers = CountSketch(self._count, log.digest), layers_of(log.layout)
         norms = [math.hypot(*(length(released[span]) for span in spans)) for spans in layers]

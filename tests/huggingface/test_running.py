@@ -1,6 +1,7 @@
 """The log's tensors run on one copy of the base, as its files hold it."""
 
 import hashlib
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,12 +11,16 @@ import safetensors.torch
 import torch
 import transformers
 
+from flaudit.behaviour.probe import Probe
 from flaudit.errors import InsufficientEvidenceError
 from flaudit.model.huggingface import widening
 from flaudit.model.huggingface.base import digests_of
 from flaudit.model.network import Network
+from flaudit.model.workers import threads_per_operation
 from flaudit.record import Recorder
 from flaudit.roundlog import RoundLog
+from flaudit.scan.rows import parts_of, stretches_of
+from flaudit.scan.scanner import Scanner, Task
 
 TEXT = torch.tensor([[[3, 5, 6, 7, 8, 1], [0, 0, 0, 0, 1, 1]]])
 
@@ -114,3 +119,21 @@ def test_fault_of_the_libraries_is_not_blamed_on_the_sample(site, monkeypatch):
     monkeypatch.setattr(transformers.GPT2Model, "forward", lambda model, *_, **__: model.missing)
     with pytest.raises(InsufficientEvidenceError, match="transformers and peft cannot run"):
         site.outputs(TEXT)
+
+
+def test_worker_in_another_folder_finds_a_relative_base(site, monkeypatch):
+    site.federate(site.build("bert"))
+    site.convert()
+    monkeypatch.chdir(site.folder)
+    site.base.rename("moved")
+    with RoundLog(site.log) as log:
+        probe, weights = Probe(log, Network(log, base="moved"), TEXT.numpy(), 1), log.model(1)
+        scanner, task = (
+            Scanner(log, weights, [probe], with_pushes=True),
+            Task([*parts_of(stretches_of(log, 1))], True, None),
+        )
+        sent = pickle.dumps(scanner)
+        monkeypatch.chdir(site.saved)
+        with threads_per_operation(1):
+            here, there = (one.rows_of(task, weights[None], is_survey=True) for one in (scanner, pickle.loads(sent)))
+    assert here.answers.tobytes() == there.answers.tobytes()
