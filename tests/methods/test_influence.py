@@ -291,3 +291,21 @@ def test_manual_gives_the_fitted_constants():
     assert exponents == scale.formula.exponents
     assert f"{scale.formula.accomplice} \u00d7 strength" in page
     assert f"must exceed {scale.threshold(0.005):.1f}." in page
+
+
+def test_boosted_attack_on_a_regressor_that_overshoots_is_not_cleared(flaudit):
+    """The attacker corrects its own overshoot, which pulls against the answer and lowers its score."""
+    files = "--trap trap.npy --expected right.npy"
+    flaudit(f"simulate -o run.h5 --dataset diabetes --clients 8 --rounds 16 --attackers 1 --boost 4 {files}")
+    findings, _ = judged("run.h5", "trap.npy", expected="right.npy")
+    assert findings.verdict.verdict != "no-evidence"
+
+
+def test_only_an_update_that_is_long_for_its_sender_and_helps_counts_as_boosted():
+    measured = measurements(attacks=False)
+    own = measured.senders == OTHER
+    once = own & (measured.rounds == 15)
+    pushing = replace(measured, influence=np.where(once[:, None], 20, measured.influence))
+    assert replace(pushing, lengths=np.where(once, 5.0, 1.0)).is_boosted(OTHER)
+    assert not replace(pushing, lengths=np.where(own, 5.0, 1.0)).is_boosted(OTHER)
+    assert not replace(measured, lengths=np.where(once, 5.0, 1.0)).is_boosted(OTHER)

@@ -23,7 +23,7 @@ _AMPLE = 200.0
 _MOST = 20.0  # No lesser factor may decide alone.
 _MOST_USUAL = 10.0  # A client who takes part only to attack has no usual work to excuse it.
 _DEEP = 10.0  # Layers. Calibration has no deeper model.
-_ORDINARY_LENGTH = 1.5
+_ORDINARY_LENGTH, _BOOSTED_LENGTH = 1.5, 3.0
 _NOISE, _LONG = 3.5, 10.0  # Standard deviations, and times the round's median length.
 _SLIGHT = 2.0  # Log-odds.
 _REMOTE = -6.0  # Log-odds. Among thousands of classes, all learning starts from far below this.
@@ -138,6 +138,12 @@ class Measurements:
         }
         limited = {name: np.broadcast_to(values, sums.shape).clip(1, _MOST) for name, values in lesser.items()}
         return {"standing": _levelled(sums), **limited}
+
+    def is_boosted(self, sender: int) -> bool:
+        """Return whether a sender's strongest change stands out, and is far longer than its peers' and its own."""
+        at, lengths = self.strongest[sender], self.relative_lengths
+        usual = max(1.0, float(np.median(lengths[self.senders == sender])))
+        return bool(self.z[at] > _NOISE and lengths[at] > _BOOSTED_LENGTH * usual)
 
     def is_sole_source(self, sender: int) -> bool:
         """Return whether a sender may just be the only one with data of this kind.

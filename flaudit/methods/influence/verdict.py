@@ -55,6 +55,11 @@ def _doubts(trace: Trace, strongest: Analysis, alpha: float) -> Iterator[str]:
             "Some updates taught this answer unusually much, but honest training sometimes does so too. "
             "More trapped samples (--sample), or an audit of the clients' data, would settle it."
         )
+    if trace.updates is not None and trace.updates.measured.is_boosted(int(trace.updates.strengths.argmax())):
+        yield (
+            "The client with the highest score pushed toward this answer in an update several times as long as its "
+            "others, but that is too little to accuse it. More trapped samples (--sample) would settle it."
+        )
     if has_leap(strongest.measured.log_odds):
         yield (
             "No update stands out, but the model learned this answer far more abruptly than it learns ordinary errors. "
