@@ -91,7 +91,7 @@ def _shifts(findings: Findings) -> list[tuple[object, ...]]:
 
 
 def _clients(findings: Findings, naming: Naming) -> list[tuple[object, ...]]:
-    accused = sorted(findings.accused, key=lambda suspect: (-suspect.score, naming.client(suspect.client)))
+    accused = naming.ranked(findings.accused)
     if not accused:
         return []
     if "clients" in named_by_analyst(findings):

@@ -218,7 +218,9 @@ def _repair(repair: Repair, incident: Incident) -> Iterator[Block]:
     yield Paragraph(f"Status: {status_of(repair, incident.outcome)}. {repair.reason} {expected_loss(repair)}".strip())
     given = repair.evidence.get("candidates")
     if tried := [one for one in given if isinstance(one, dict)] if isinstance(given, list) else []:
-        yield from _checks(repair.evidence if "candidate" in repair.evidence else tried[-1])
+        shown = repair.evidence if "candidate" in repair.evidence else tried[-1]
+        is_choice = all(sample.task in (None, "generation") for sample in incident.samples)
+        yield from _checks({name: value for name, value in shown.items() if is_choice or name != "disagreement"})
         yield from [Paragraph("The table is for the last repair that was tried.", "note")] * (not repair.sha256)
     if repair.sha256:
         yield Paragraph("A repair is not erasure: the model may still hold any client's data.", "note")

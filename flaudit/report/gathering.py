@@ -63,7 +63,7 @@ def gather(facts: Facts, declared_in: Sequence[Path], naming: Naming) -> Report:
             if lineage is not None
         ],
         checks=[_named_result(result, naming) for result in audit(facts)],
-        exhibits=list(_exhibits(facts, incident, declared_in, naming)),
+        exhibits=list(dict.fromkeys(_exhibits(facts, incident, declared_in, naming))),
         steps=[_named_step(step, naming) for step in findings.ever(Step)],
         commands=[] if naming.is_pseudonymous else commands_for(findings, facts.log),
         software={"Python": python_version()} | {name: version(name) for name in ("torch", "numpy", "scipy")},
@@ -106,11 +106,6 @@ def _incident(facts: Facts, naming: Naming) -> Incident:
     )
 
 
-def _own_strength(judged: ClientFinding) -> float:
-    strength = judged.evidence.get("strength")
-    return strength if isinstance(strength, float) else judged.score
-
-
 def _last(results: list[_Result], naming: Naming) -> _Result | None:
     return (
         results[-1].model_copy(update={"path": results[-1].path and naming.path(results[-1].path)}) if results else None
@@ -119,11 +114,11 @@ def _last(results: list[_Result], naming: Naming) -> _Result | None:
 
 def _suspects(facts: Facts, naming: Naming) -> Iterator[Suspect]:
     method = method_of(facts.findings, "attribute") or "default"
-    for suspect in sorted(facts.suspects, key=lambda one: (-one.score, -_own_strength(one), naming.client(one.client))):
+    for suspect in naming.ranked(facts.suspects):
         yield Suspect(
             client=naming.client(suspect.client),
             score=suspect.score,
-            own_score=_own_strength(suspect) if _own_strength(suspect) < suspect.score else None,
+            own_score=suspect.strength if suspect.strength < suspect.score else None,
             p_value=suspect.p_value,
             rounds=list(suspect.rounds),
             rejected_rounds=list(suspect.attempts or ()),
@@ -190,12 +185,12 @@ def _exhibits(facts: Facts, incident: Incident, declared_in: Sequence[Path], nam
     yield Exhibit("Round log", naming.path(facts.log.path), facts.log.digest.removeprefix("sha256:"))
     if any(facts.findings.ever(Finding)):
         yield Exhibit("Findings", "", findings_sha256(facts.findings))
-    yield from dict.fromkeys(Exhibit("Sample", sample.path, sample.sha256) for sample in incident.samples)
-    given = {name: value for step in standing_steps(facts.findings) for name, value in step.params.items() if value}
-    if "expected_sha256" in given:
-        yield Exhibit("Expected answer", naming.path(str(given.get("expected"))), str(given["expected_sha256"]))
-    if "reference" in given:
-        yield Exhibit("Reference data", "", str(given["reference"]))
+    yield from (Exhibit("Sample", sample.path, sample.sha256) for sample in incident.samples)
+    for params in (step.params for step in standing_steps(facts.findings)):
+        if digest := params.get("expected_sha256"):
+            yield Exhibit("Expected answer", naming.path(str(params.get("expected"))), str(digest))
+        if digest := params.get("reference"):
+            yield Exhibit("Reference data", "", str(digest))
     for kind, result in (("Repaired model", incident.repair), ("Model without the clients", incident.erasure)):
         if result and result.sha256:
             yield Exhibit(kind, result.path or "", result.sha256)

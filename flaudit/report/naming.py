@@ -13,7 +13,7 @@ from flaudit.errors import FlauditError, InsufficientEvidenceError, RuleError
 
 if TYPE_CHECKING:
     from flaudit.findings.omissions import Omission
-    from flaudit.findings.schema import Alert, Sample
+    from flaudit.findings.schema import Alert, ClientFinding, Sample
     from flaudit.roundlog import RoundLog
 
 # Messages quote whatever they take from an input, except a manifest's keys.
@@ -45,6 +45,10 @@ class Naming:
     def clients(self, clients: Iterable[str]) -> list[str]:
         """Return several names, in an order that says nothing of the ids behind them."""
         return sorted(map(self.client, clients), key=natural_order)
+
+    def ranked(self, suspects: Iterable["ClientFinding"]) -> list["ClientFinding"]:
+        """Return suspects under their real ids, the strongest first. Of those that share a score, the leader is."""
+        return sorted(suspects, key=lambda one: (-one.score, -one.strength, self.client(one.client)))
 
     def alerts(self, alerts: Iterable["Alert"]) -> list["Alert"]:
         """Return alerts for the report, the strongest first. Their evidence may name a second client."""
@@ -98,6 +102,6 @@ def _key_of(log: "RoundLog") -> bytes:
     raise InsufficientEvidenceError("--pseudonymise needs a log with a trained round, from which it derives its key")
 
 
-def natural_order(name: str) -> tuple[int, str]:
-    """Sort 9 before 10."""
-    return len(name), name
+def natural_order(name: str) -> tuple[str, str]:
+    """Sort alphabetically, but 9 before 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name), name

@@ -67,7 +67,7 @@ def test_first_page_says_whose_score_rests_on_resemblance(case):
     rows = dict(re.findall(r"^\| (\d+) \|(.*)", told(findings)[1].partition("## Evidence")[0], re.MULTILINE))
     is_raised = {one.client: one.evidence["strength"] < one.score for one in findings.accused}
     assert {client: "by resemblance" in row for client, row in rows.items()} == is_raised
-    assert set(is_raised.values()) == {True, False}
+    assert [is_raised[client] for client in rows] == [False, True, True]
 
 
 def numbers_in(markdown):

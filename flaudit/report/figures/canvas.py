@@ -58,9 +58,7 @@ def as_svg(height: float, draw: Callable[[Figure], None]) -> bytes:
         figure = Figure(figsize=(_WIDTH, height))
         figure.subplots_adjust(left=_LEFT, right=0.98, bottom=0.45 / height, top=1 - 0.25 / height)
         draw(figure)
-        widths = [
-            tick.get_window_extent().width for axes in figure.axes if axes.axison for tick in axes.get_yticklabels()
-        ]
+        widths = [tick.get_window_extent().width for axes in figure.axes for tick in axes.get_yticklabels()]
         figure.subplots_adjust(left=max(_LEFT, round(max(widths, default=0) / figure.bbox.width + 0.03, 2)))
         return _saved(figure, "svg")
 

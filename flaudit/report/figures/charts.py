@@ -27,7 +27,7 @@ _SCALE_TOP = 20.0  # At least; otherwise the highest of some innocent scores wou
 def charts(facts: Facts, naming: Naming) -> Iterator[Panel]:
     """Yield each chart, or a sentence on why there is none."""
     findings = facts.findings
-    strongest = [one.client for one in sorted(facts.suspects, key=lambda one: (-one.score, naming.client(one.client)))]
+    strongest = [one.client for one in naming.ranked(facts.suspects)]
     alerts = sorted(findings.each(Alert), key=lambda one: (one.p_value or 0, natural_order(naming.client(one.client))))
     subjects = strongest or [one.client for one in alerts] or sorted(facts.removals, key=naming.client)
     named = {client: naming.client(client) for client in [*dict.fromkeys(subjects)][:_MAX_NAMED]}

@@ -152,6 +152,7 @@ def _strip(title: str, caption: str, images: dict[str, AnyArray]) -> Chart:
         for at, (name, image) in enumerate(images.items()):
             axes = figure.add_subplot(grid[at], title=name)
             axes.imshow(image, interpolation="nearest")
-            axes.set_axis_off()
+            axes.set(xticks=[], yticks=[])
+            axes.spines[:].set_visible(True)  # Without a frame, a white patch at the edge would merge with the page.
 
     return Chart(title, caption, 1.5, draw)
