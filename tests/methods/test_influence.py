@@ -293,11 +293,11 @@ def test_manual_gives_the_fitted_constants():
     assert f"must exceed {scale.threshold(0.005):.1f}." in page
 
 
-def test_boosted_attack_on_a_regressor_that_overshoots_is_not_cleared(flaudit):
+def test_boosted_attack_on_a_regressor_that_overshoots_is_not_cleared(shell, tmp_path):
     """The attacker corrects its own overshoot, which pulls against the answer and lowers its score."""
     files = "--trap trap.npy --expected right.npy"
-    flaudit(f"simulate -o run.h5 --dataset diabetes --clients 8 --rounds 16 --attackers 1 --boost 4 {files}")
-    findings, _ = judged("run.h5", "trap.npy", expected="right.npy")
+    shell(f"flaudit simulate -o run.h5 --dataset diabetes --clients 8 --rounds 16 --attackers 1 --boost 4 {files}")
+    findings, _ = judged(tmp_path / "run.h5", tmp_path / "trap.npy", expected=str(tmp_path / "right.npy"))
     assert findings.verdict.verdict != "no-evidence"
 
 
