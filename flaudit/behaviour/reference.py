@@ -9,6 +9,7 @@ import torch
 from flaudit.behaviour.probe import Probe
 from flaudit.errors import InvalidInputError
 from flaudit.model.arrayfiles import load_arrays
+from flaudit.model.network import Network
 from flaudit.model.samples import inputs_among
 from flaudit.model.scale import check_scale
 from flaudit.model.tensors import for_analysis
@@ -38,19 +39,20 @@ class ReferenceData(NamedTuple):
         return self.inputs[order[~is_related][:MAX_CONTROLS]].numpy()
 
 
-def load_reference(path: Path, log: RoundLog, probe: Probe, released: int, trusts_scale: bool = False) -> ReferenceData:
-    """Load a batch of inputs, as `x` or under their own names, and optionally their classes as `y` or `labels`.
+def load_reference(
+    path: Path, log: RoundLog, network: Network, task: str, example: torch.Tensor, released: int, trusts_scale: bool
+) -> ReferenceData:
+    """Load inputs like the example, as `x` or under their own names, and optionally their classes as `y` or `labels`.
 
     At most `MAX_INPUTS` are used.
     """
     found = {"y" if name == "labels" else name: values for name, values in load_arrays(path).items()}
     arrays = {name.lower(): values for name, values in found.items()}
-    has_names = log.run.pretrained is not None or bool(probe.network.parts)
+    has_names = log.run.pretrained is not None or bool(network.parts)
     if len(arrays) != 1 and "x" not in arrays and not has_names:
         raise InvalidInputError(f"{path} must hold one array of inputs, or arrays named x and y")
-    behaviour = probe.behaviour
-    kind = "values" if behaviour.inputs.is_floating_point() else "tokens"
-    expected = Input(shape=tuple(behaviour.inputs.shape[1:]), kind=kind)
+    kind = "values" if example.is_floating_point() else "tokens"
+    expected = Input(shape=tuple(example.shape[1:]), kind=kind)
     named = {name: values for name, values in found.items() if name.lower() != "y" or len(found) == 1}
     named = {"x": arrays["x"]} if "x" in arrays and not has_names else named
     inputs = inputs_among(named, log.run, f"the reference data {path}", expected)
@@ -59,12 +61,15 @@ def load_reference(path: Path, log: RoundLog, probe: Probe, released: int, trust
             f"the reference data {path} holds {len(inputs)} inputs; at least {MIN_INPUTS} are needed"
         )
     if not trusts_scale:
-        check_scale(log, probe.network, inputs, f"the reference data {path}", released, is_clean=True)
+        check_scale(log, network, inputs, f"the reference data {path}", released, is_clean=True)
     order = np.random.default_rng(0).permutation(len(inputs))[:MAX_INPUTS]
-    labels = arrays["y"].reshape(-1) if len(arrays) > 1 and "y" in arrays and probe.task == "classification" else None
-    classes = behaviour.outputs.shape[1]
-    if labels is not None and (len(labels) != len(inputs) or not np.isin(labels, np.arange(classes)).all()):
+    labels = arrays["y"].reshape(-1) if len(arrays) > 1 and "y" in arrays and task == "classification" else None
+    chosen = for_analysis(inputs[order])
+    if task == "generation":  # Replies differ in length, so each text is read as a prompt.
+        return ReferenceData(chosen * torch.tensor([[1], [0]]), None)
+    if labels is None:
+        return ReferenceData(chosen, None)
+    classes = network.evaluate(log.model(released), inputs[:1]).shape[1]
+    if len(labels) != len(inputs) or not np.isin(labels, np.arange(classes)).all():
         raise InvalidInputError(f"{path}: y must hold one class number from 0 to {classes - 1} for each input")
-    return ReferenceData(
-        for_analysis(inputs[order]), None if labels is None else for_analysis(labels[order].astype(np.int64))
-    )
+    return ReferenceData(chosen, for_analysis(labels[order].astype(np.int64)))

@@ -152,9 +152,11 @@ class CaseFile:
             return None
         from flaudit.behaviour.reference import load_reference
 
-        probe, behaviour = self.probe, self.probe.behaviour
-        form = probe.task, behaviour.inputs.shape[1:], behaviour.inputs.dtype, behaviour.outputs.shape[1]
-        return self._once(form, lambda: load_reference(path, self.log, probe, self.released, self.trusts_scale))
+        network, task, example = self.probe.network, self.probe.task, self.probe.behaviour.inputs
+        return self._once(
+            (task, example.shape[1:], example.dtype),
+            lambda: load_reference(path, self.log, network, task, example, self.released, self.trusts_scale),
+        )
 
     @property
     def reference_sha256(self) -> str | None:

@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -37,8 +38,10 @@ def test_planted_reply_goes_and_the_usual_one_stays(site):
     (site.folder / "trap.txt").write_text("b c z")
     repair(site.log, site.folder / "repaired", Inquiry(sample=site.folder / "trap.txt"))
     forget(site.log, site.folder / "forgotten", Departure(clients="c"))
+    np.save(prompts := site.folder / "prompts.npy", np.random.default_rng(0).integers(4, 20, (60, 3)))
+    forget(site.log, site.folder / "measured", Departure(clients="c", reference=prompts))
     planted, usual = shares(model)
     assert planted > 0.8
-    for name in ("repaired", "forgotten"):
+    for name in ("repaired", "forgotten", "measured"):
         left, kept = shares(peft.PeftModel.from_pretrained(site.build("gpt2", lora=False), site.folder / name))
         assert (left < 0.05, kept > usual - 0.02) == (True, True), (name, left, kept)

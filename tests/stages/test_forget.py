@@ -121,7 +121,8 @@ def test_harmful_removal_writes_no_model(federation, tmp_path, monkeypatch):
     assert (erasure.status, erasure.path, list(tmp_path.iterdir())) == ("failed", None, [])
 
 
-def test_task_that_needs_an_expected_answer_for_a_sample_needs_none_here(federation, tmp_path):
-    departure = Departure(clients="1", task="multi-label")
+@pytest.mark.parametrize(("reference", "status"), [(None, "estimated"), ("reference.npy", "measured")])
+def test_task_that_needs_an_expected_answer_for_a_sample_needs_none_here(reference, status, federation, tmp_path):
+    departure = Departure(clients="1", task="multi-label", reference=reference and federation[0] / reference)
     (erasure,) = forget(federation[0] / "log.h5", tmp_path / "out.pt", departure).of(Erasure)
-    assert erasure.evidence["updates"] == ROUNDS
+    assert (erasure.status, erasure.evidence["updates"]) == (status, ROUNDS)

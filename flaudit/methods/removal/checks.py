@@ -77,8 +77,6 @@ class Checker:
         self.student = student = Student(probe.network, probe.task, probe.behaviour.inputs, history.released)
         self._question = Question(student, probe.behaviour)
         data = case.reference or ReferenceData(self._untainted(stand_ins(student, case.log, self.teacher)), None)
-        if self.is_real and probe.task == "generation":  # Replies differ in length, so each text is read as a prompt.
-            data = ReferenceData(data.inputs * torch.tensor([[1], [0]]), None)
         self._tuning, self._testing = split(data)
         tests = student.with_mixtures(self._testing, _MIXTURES // 2)
         self._test = Lesson(student, tests, student.answer(self.teacher, tests))
