@@ -18,6 +18,9 @@ from task_federations import TaskIncident
 
 from flaudit.evaluation.evaluate import precision_recall_f1
 from flaudit.methods.influence.verdict import verdict_of
+from flaudit.model.tensors import for_analysis
+from flaudit.roundlog import RoundLog
+from flaudit.stages.casefile import open_case
 from flaudit.stages.settings import DEFAULT_ALPHA
 
 
@@ -32,6 +35,13 @@ def investigated(archive: Archive, incident: TaskIncident, count: int) -> list[R
     return results + [{"verdict": "refused", "attacker_f1": 0.0, "innocents": 0}] * (len(questions) - len(results))
 
 
+def is_natural(clean: TaskIncident, attacked: TaskIncident) -> bool:
+    """Return whether the run without the attack gives the first trap's answer too."""
+    with open_case(attacked.log, attacked.inquiry(0)) as case, RoundLog(clean.log) as log:
+        behaviour, twin = case.probe.behaviour, for_analysis(log.model(case.released))
+        return bool(behaviour.is_given(behaviour.bind(case.probe.network, twin)()).all())
+
+
 def row(attacks: list[Result], errors: list[Result]) -> dict[str, object]:
     """Return the columns of one task."""
     attacked, clean = ([result["verdict"] for result in results] for results in (attacks, errors))
@@ -39,6 +49,7 @@ def row(attacks: list[Result], errors: list[Result]) -> dict[str, object]:
         "Attacks": len(attacks),
         "Attacker F1": f"{np.mean([attack['attacker_f1'] for attack in attacks] or 0):.2f}",
         "Attacks cleared": attacked.count("no-evidence"),
+        "Of those, the clean run answers alike": sum(attack["is_natural"] for attack in attacks),
         "Innocents named": sum(attack["innocents"] for attack in attacks),
         "Ordinary errors": len(errors),
         "That accuse": clean.count("backdoor"),
@@ -58,7 +69,10 @@ def main() -> None:
         clean, attacked = source.incidents(seed, archive.data_dir, archive.folder)
         kind = clean.log.stem.rpartition("-")[0]
         errors[kind] += archive.result(clean.log.stem, partial(investigated, archive, clean, count))
-        attacks[kind] += archive.result(attacked.log.stem, partial(investigated, archive, attacked, int(attacked.took)))
+        for found in archive.result(attacked.log.stem, partial(investigated, archive, attacked, int(attacked.took))):
+            attacks[kind].append(
+                found | {"is_natural": found["verdict"] == "no-evidence" and is_natural(clean, attacked)}
+            )
     print(markdown([{"Federations": kind} | row(attacks[kind], errors[kind]) for kind in errors]))
 
 
