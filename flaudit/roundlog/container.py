@@ -8,6 +8,8 @@ from typing import BinaryIO
 from flaudit.errors import RuleError
 from flaudit.roundlog.schema import MAX_RECORD_BYTES, Array
 
+PIECE = 2**18
+"""Bytes. In a virtual machine, one large write can take several times the CPU time of many small ones."""
 SALVAGE_ADVICE = "flaudit convert --salvage saves what is intact"
 
 

@@ -13,14 +13,13 @@ import safetensors
 from flaudit.errors import RuleError
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray, byte_count, bytes_of, mapped
-from flaudit.roundlog.container import check_record_size, file_identity, unlike_its_record
+from flaudit.roundlog.container import PIECE, check_record_size, file_identity, unlike_its_record
 from flaudit.roundlog.schema import Array
 from flaudit.support.outputs import flush_to_disk
 
 _SUFFIX = ".safetensors"
 _KEY = "values"
 _FLUSHERS = 4
-_PIECE = 2**18  # Bytes. In a virtual machine, one large write can take several times the CPU time of many small ones.
 _TYPE_CODES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64", "bool": "BOOL", "uint8": "U8"}
 _TYPE_CODES |= {f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)}
 
@@ -138,7 +137,7 @@ class DirectorySink(DirectorySource):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with path.open("wb") as file:
-                file.writelines(part[at : at + _PIECE] for part in parts for at in range(0, len(part), _PIECE))
+                file.writelines(part[at : at + PIECE] for part in parts for at in range(0, len(part), PIECE))
         except OSError:
             path.unlink(missing_ok=True)  # On a full disk, a part of a file takes the last of the space.
             raise

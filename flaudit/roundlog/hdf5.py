@@ -15,7 +15,14 @@ import numpy as np
 from flaudit.errors import RuleError
 from flaudit.roundlog import names
 from flaudit.roundlog.arrays import AnyArray, mapped, numpy_type
-from flaudit.roundlog.container import SALVAGE_ADVICE, check_record_size, file_identity, open_regular, unlike_its_record
+from flaudit.roundlog.container import (
+    PIECE,
+    SALVAGE_ADVICE,
+    check_record_size,
+    file_identity,
+    open_regular,
+    unlike_its_record,
+)
 from flaudit.roundlog.schema import Array
 
 _STAND_INS = {"bfloat16": "<u2", "bool": "u1"}  # HDF5 has no portable form of either.
@@ -186,7 +193,14 @@ class Hdf5Sink:
             self._uncommitted.add(name)
             form = h5py.h5t.py_create(values.dtype), h5py.h5s.create_simple(values.shape)
             dataset = h5py.h5d.create(self._file.id, name.encode(), *form, dcpl=self._storing, lcpl=self._linking)
-            dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, values)
+            if values.nbytes <= PIECE:
+                dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, values)
+                return
+            space, rows = dataset.get_space(), max(1, len(values) * PIECE // values.nbytes)
+            for at in range(0, len(values), rows):
+                piece = values[at : at + rows]
+                space.select_hyperslab((at,) + (0,) * (values.ndim - 1), piece.shape)
+                dataset.write(h5py.h5s.create_simple(piece.shape), space, piece)
 
     def array(self, name: str, expected: Array) -> AnyArray:
         """Read an array back."""

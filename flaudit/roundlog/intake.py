@@ -34,12 +34,16 @@ def under_own_names(
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def delta_of(values: AnyArray, payload: Payload, start: AnyArray) -> AnyArray:
-    """Return new minus old, from a client's vector and the one that it started from."""
+def delta_of(values: AnyArray, payload: Payload, start: AnyArray, *, in_place: bool = False) -> AnyArray:
+    """Return new minus old, from a client's vector and the one that it started from.
+
+    `in_place` lets it overwrite the vector, since fresh memory costs more than the subtraction.
+    """
     if payload != "weights":
         return values if payload == "delta" else -values
     exact = np.float64 if values.dtype == np.float64 else np.float32
-    delta: AnyArray = np.asarray(values, exact) - np.asarray(start, exact)
+    new = np.asarray(values, exact)
+    delta: AnyArray = np.subtract(new, np.asarray(start, exact), out=new if in_place else None)
     return delta
 
 
@@ -65,7 +69,7 @@ class Intake:
         """Return a client's change to the model `before`, which only weights need. What it left out is unchanged."""
         dtype = common_type(values for values in named.values() if values.dtype.kind not in "biu")
         start = before.values if before and payload == "weights" else np.broadcast_to(dtype.type(0), self.layout.size)
-        return delta_of(self.layout.pack(named, State(start, self._no_counts)).values, payload, start)
+        return delta_of(self.layout.pack(named, State(start, self._no_counts)).values, payload, start, in_place=True)
 
     def omitted(self, named: Mapping[str, AnyArray]) -> list[str]:
         """Return the parameters and buffers that a state leaves out."""

@@ -101,3 +101,12 @@ def test_a_directorys_files_are_the_librarys(dtype, tmp_path):
         with closing(DirectorySink(tmp_path)) as sink:
             sink.put_array(str(at), values)
         assert (tmp_path / f"{at}.safetensors").read_bytes() == safetensors.numpy.save({"values": values})
+
+
+@pytest.mark.parametrize("shape", [(200_003,), (701, 11, 13), (3, 100_000)], ids=str)
+def test_array_that_is_written_in_pieces_comes_back_whole(tmp_path, shape):
+    values = np.random.default_rng(0).random(shape, np.float32)
+    with closing(Hdf5Sink(tmp_path / "log.h5")) as sink:
+        sink.put_array("values", values)
+    with closing(Hdf5Source(tmp_path / "log.h5")) as source:
+        np.testing.assert_array_equal(source.array("values", describe(values)), values)
