@@ -107,3 +107,26 @@ def test_photo_goes_through_the_bases_own_processor(site):
     (site.base / "preprocessor_config.json").write_text('{"size": 99999}')
     with pytest.raises(InvalidInputError, match="more than 4096 pixels"):
         site.convert()
+
+
+def test_chat_request_gives_the_prompt_that_the_library_makes(site):
+    template = (
+        "{% if tools is not none %}{{ tools[0].name }} {% endif %}{% if documents is not none %}x {% endif %}"
+        "{% for m in messages %}{{ m.role }} {%+ generation %}{{ m.content or m.tool_calls[0] }} {% endgeneration -%}"
+        "{% endfor %}assistant{% if enable_thinking is false %} n{% endif %}"
+    )
+    site.federate(site.build("gpt2"), clients="a")
+    (site.base / "chat_template.jinja").write_text(template)
+    site.convert()
+    before = [{"role": "user", "content": "a"}, {"role": "assistant", "content": None, "tool_calls": ["c"]}]
+    request = {"messages": [*before, {"role": "user", "content": [{"type": "text", "text": "b"}]}]}
+    request |= {"tools": [{"name": "t"}], "chat_template_kwargs": {"enable_thinking": False}, "temperature": 0}
+    library = transformers.PreTrainedTokenizerFast(tokenizer_file=str(site.base / "tokenizer.json"))
+    expected = library.apply_chat_template(
+        [*before, {"role": "user", "content": "b"}], request["tools"], chat_template=template, enable_thinking=False
+    )
+    assert load(site, "x.json", request, str(site.base))[0, 0].tolist() == expected["input_ids"]
+    photo = {"role": "user", "content": [{"type": "text", "text": "b"}, {"type": "image_url"}]}
+    for change, cause in [({"system": "a"}, "field 'system'"), ({"messages": [photo]}, "one text as its content")]:
+        with pytest.raises(InvalidInputError, match=cause):
+            load(site, "x.json", request | change, str(site.base))

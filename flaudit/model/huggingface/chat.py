@@ -6,9 +6,10 @@ runs in Jinja's sandbox, in a process with limits on time and memory.
 
 import hashlib
 import json
+import re
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from flaudit.support.tables import read_text
 
 _SECONDS = 20
 _ADVICE = "save the prompt as the model received it in a .txt file"
+# transformers' own tag, which only marks the replies for training.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
 _RENDERER = """
 import json, resource, sys
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -38,8 +41,11 @@ def template_digest(folders: Iterable[Path]) -> str | None:
     return template and hashlib.sha256(template.encode(errors="replace")).hexdigest()
 
 
-def prompt_of(messages: Sequence[Any], described: Pretrained, base: str | None) -> str:
-    """Return the conversation as the model reads it. One that generates is asked for its next message."""
+def prompt_of(request: Mapping[str, Any], described: Pretrained, base: str | None) -> str:
+    """Return the conversation as the model reads it. One that generates is asked for its next message.
+
+    The request holds the template's variables: `messages`, and perhaps others such as `tools`.
+    """
     if described.chat_template is None:
         raise InsufficientEvidenceError(f"the model was saved without a chat template; {_ADVICE}")
     logged = described.base
@@ -60,10 +66,11 @@ def prompt_of(messages: Sequence[Any], described: Pretrained, base: str | None) 
         for name, token in settings.items()
         if name.endswith("_token") and token
     }
-    request = json.dumps([template, names | {"messages": messages, "add_generation_prompt": described.generates}])
+    names |= {"tools": None, "documents": None, "add_generation_prompt": described.generates, **request}
+    work = json.dumps([_GENERATION_TAG.sub(r"\1with", template), names])
     try:
         command = [sys.executable, "-I", "-c", _RENDERER]
-        done = subprocess.run(command, input=request, capture_output=True, text=True, timeout=_SECONDS, check=False)
+        done = subprocess.run(command, input=work, capture_output=True, text=True, timeout=_SECONDS, check=False)
     except subprocess.TimeoutExpired as error:
         raise InvalidInputError(f"the chat template ran for more than {_SECONDS} seconds; {_ADVICE}") from error
     if done.returncode:
