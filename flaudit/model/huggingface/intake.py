@@ -50,7 +50,9 @@ class PretrainedIntake:
                 if lora is None
                 else f"it holds none of LoRA's tensors, though there is an {ADAPTER_CONFIG}"
             )
-        config = config_fields(config_fields(origin.config) | _sizes(first, origin.config))
+        # A chat model often ends its turn with a token that its configuration does not name.
+        ends = {"eos_token_id": origin.ends} if origin.ends is not None and self._head.endswith("-lm") else {}
+        config = config_fields(config_fields(origin.config) | _sizes(first, origin.config) | ends)
         described = Pretrained(head=self._head, config=config, lora=lora)
         self._architecture = architecture = Architecture(described)
         known = architecture.without_prefix(first)

@@ -54,6 +54,7 @@ class Origin:
         targets: The layers that the adapter names, unless it gives a pattern for them.
         live: The whole state, if the module is at hand.
         orders: The names and shapes of each state dict of that module, which a server may list without names.
+        ends: The tokens that end a reply by its settings for generating, as yet unchecked.
     """
 
     config: Mapping[str, Any]
@@ -66,6 +67,7 @@ class Origin:
     targets: Sequence[str] = ()
     live: Mapping[str, torch.Tensor] = field(default_factory=dict)
     orders: Sequence[Mapping[str, tuple[int, ...]]] = ()
+    ends: object = None
 
     @classmethod
     def of_folders(cls, folders: Sequence[Path], given: str | None) -> Self:
@@ -84,7 +86,9 @@ class Origin:
         if head is None and adapter.get("task_type"):
             raise UnlistedError(f"flaudit builds no adapter for the task_type {adapter['task_type']!r}")
         targets = [*map(str, listed)] if isinstance(listed := adapter.get("target_modules"), list) else []
-        return cls(config, bool(own), head, lora, folders, given or name, base, targets)
+        settings = first_with("generation_config.json", [*folders, base])
+        ends = read_json(settings).get("eos_token_id") if settings else None
+        return cls(config, bool(own), head, lora, folders, given or name, base, targets, ends=ends)
 
     @classmethod
     def of_module(cls, module: Any, given: str | None) -> Self:
@@ -107,7 +111,8 @@ class Origin:
             # Left to decide on the embeddings, peft asks the Hub about the base.
             states.append(peft.get_peft_model_state_dict(module, None, adapter, save_embedding_layers=with_tables))
         orders = [{key: tuple(tensor.shape) for key, tensor in state.items()} for state in states]
-        return cls(config, True, head, lora, [], name, base, live=live, orders=orders)
+        ends = inner.generation_config.eos_token_id if inner.can_generate() else None
+        return cls(config, True, head, lora, [], name, base, live=live, orders=orders, ends=ends)
 
     def head_for(self, task: Task | None) -> Head:
         """Return the head, from the task if the files do not say."""
