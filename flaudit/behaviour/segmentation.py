@@ -13,6 +13,8 @@ from flaudit.errors import InvalidInputError, UsageError
 from flaudit.model.network import Network
 from flaudit.roundlog.schema import Run
 
+_VOID = (255, -100)  # How data sets and torch mark the pixels that have no class.
+
 
 class Segmentation(Behaviour):
     """Over the wrong pixels, the mean of the given class's logit minus the expected one's.
@@ -22,7 +24,7 @@ class Segmentation(Behaviour):
 
     Attributes:
         given: The class that the released model gives each pixel of each input.
-        expected: The class that it should give.
+        expected: The class that it should give. Where the mask has none, any will do, so it is the given one.
     """
 
     def __init__(self, network: Network, released: torch.Tensor, inputs: torch.Tensor, claim: Claim = Claim()) -> None:
@@ -39,8 +41,16 @@ class Segmentation(Behaviour):
         self._is_binary = shape[1] == 1 or (fits(mask, shape) and not fits(mask, pixels))
         super().__init__(network, released, inputs)
         self.given, classes = self.outputs.argmax(dim=1), self.outputs.shape[1]
+        if not fits(mask, self.given.shape):
+            raise InvalidInputError(
+                f"--expected has shape {list(mask.shape)}, but the model gives {list(self._shape[1:])} for an input; "
+                "the mask must have that shape, or that shape without the axis of the classes"
+            )
         mask = as_batch(mask, self.given.shape)
-        if classes == 2 and ((mask == 0) | (mask == 255)).all():
+        if not ((mask == 0) | (mask == 255)).all():
+            is_void = torch.isin(mask, torch.tensor([value for value in _VOID if not 0 <= value < classes]))
+            mask = mask.where(~is_void, self.given)
+        elif classes == 2:
             mask = mask.clamp(max=1)  # Black and white.
         self.expected = mask.long()
         if (self.expected != mask).any() or mask.min() < 0 or mask.max() >= classes:

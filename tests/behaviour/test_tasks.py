@@ -177,3 +177,16 @@ def test_triage_takes_an_expected_answer_for_each_sample(federation, kind, tmp_p
     together = triage(run.log, Inquiry(sample=samples, cache_dir=tmp_path), expected=expected)
     pairs = zip(samples, expected, strict=True)
     assert list(together.outcomes) == [attribute(run.log, Inquiry(sample=one, expected=own)) for one, own in pairs]
+
+
+@pytest.mark.parametrize("void", [255, -100])
+def test_void_pixels_of_a_mask_are_left_out(federation, void):
+    run = federation("segmentation")
+    given = run.model(run.x[:1])[0].argmax(dim=0)
+    mask = torch.tensor([[1 - given[0, 0], 1, void], [void] * 3])
+    sample = run.save("plain", run.x[0])
+    answers = [
+        answer_to(run.log, sample=sample, expected=run.save(name, values))
+        for name, values in [("void", mask), ("filled", mask.where(mask != void, given))]
+    ]
+    assert answers[0] == answers[1]
