@@ -93,8 +93,9 @@ class _LastSquash(TorchFunctionMode):
         return result
 
     def gave(self, output: torch.Tensor) -> bool:
-        """Return whether the output is the very tensor of probabilities."""
-        is_same = output is self.result or output._base is self.result
+        """Return whether the output is the very tensor of probabilities, in their order."""
+        is_view = output._base is self.result and output.is_contiguous() and self.result.is_contiguous()
+        is_same = output is self.result or is_view
         return is_same and output.numel() == self.result.numel() and not self.is_logarithm
 
     def explains(self, output: torch.Tensor, rows: torch.Tensor) -> bool:
