@@ -1,5 +1,6 @@
 import os
 import struct
+import sys
 import zlib
 
 import numpy as np
@@ -9,7 +10,7 @@ from PIL import ExifTags, Image
 
 from flaudit.errors import InvalidInputError
 from flaudit.model import samples
-from flaudit.model.arrayfiles import save_arrays
+from flaudit.model.arrayfiles import load_arrays, save_arrays
 from flaudit.roundlog.schema import Input, Preprocessing, Run
 
 IMAGE = Input(shape=(1, 2, 3), preprocessing=Preprocessing(mean=(0.5,), std=(0.25,)))
@@ -144,3 +145,12 @@ def test_deep_colour_is_not_narrowed(tmp_path):
         (tmp_path / name).write_bytes(raw)
         with pytest.raises(InvalidInputError, match="more than 8 bits"):
             load_samples(tmp_path / name, COLOUR)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_mapped_file_may_have_any_name_and_is_never_written_to(tmp_path):
+    path = tmp_path / os.fsdecode(b"caf\xe9.safetensors")
+    save_arrays(path, {"a": np.ones(3, np.uint8), "b": np.ones(5)})
+    before, arrays = path.read_bytes(), load_arrays(path)
+    arrays["b"] += 1
+    assert (arrays["b"].tolist(), path.read_bytes()) == ([2] * 5, before)
