@@ -123,7 +123,10 @@ def scanned_cases(
 
 
 def _checked(case: CaseFile) -> CaseFile:
-    check_label(case, list(samples_of(case)))
+    try:
+        check_label(case, list(samples_of(case)))
+    except UsageError as error:  # It stops the command, and may hold for just one of hundreds.
+        raise UsageError(f"for {', '.join(map(str, case.inquiry.sample))}: {error}") from error
     return case
 
 

@@ -190,3 +190,9 @@ def test_void_pixels_of_a_mask_are_left_out(federation, void):
         for name, values in [("void", mask), ("filled", mask.where(mask != void, given))]
     ]
     assert answers[0] == answers[1]
+
+
+def test_triage_names_the_sample_whose_claim_is_mistyped(federation):
+    run = federation("regression")
+    with pytest.raises(UsageError, match=r"trap1\.npy: --expected must be a number"):
+        triage(run.log, Inquiry(sample=[run.trap(0), run.trap(1)]), expected=["2", "two"])
