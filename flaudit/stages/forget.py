@@ -54,9 +54,11 @@ def forget(log: Path | str, model_out: Path | str, departure: Departure, *, forc
         network = Network(opened, departure.model, departure.device, departure.base)
         if (example := example_in(opened, task)) is None:
             raise InsufficientEvidenceError(f"{path} does not show what the model takes; convert it with --example")
-        reference = departure.reference and load_reference(
-            departure.reference, opened, network, task, example, released, departure.trust_scale
-        )
+        reference = None
+        if departure.reference is not None:
+            reference = load_reference(
+                departure.reference, opened, network, task, example, released, departure.trust_scale
+            )
         if stated is None and not is_classifier(opened, Probe(opened, network, example.numpy(), released), released):
             raise InsufficientEvidenceError("nothing shows that the model is a classifier; say what it is with --task")
         weights, evidence = forgotten(history, Student(network, task, example, history.released), reference)

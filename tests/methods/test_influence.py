@@ -276,6 +276,15 @@ def test_nobody_is_accused_for_what_the_operators_own_errors_reach_too(incident)
     assert not trace.updates.flagged(0.005).any()
 
 
+@pytest.mark.parametrize(("push", "expected"), [(30, "inconclusive"), (-30, "no-evidence")])
+def test_answer_is_not_cleared_if_what_passes_for_noise_pushed_it(clean, push, expected):
+    with open_case(clean.log, Inquiry(sample=clean.trap)) as case:
+        trace, measured = case.trace, case.trace.updates.measured
+        measured.lengths[-1], measured.influence[-1] = 50 * measured.lengths.max(), push
+        trace.updates = replace(trace.updates, measured=replace(measured, chance=100.0))
+        assert verdict_of(trace, 0.005).verdict == expected
+
+
 def test_log_that_starts_after_the_attack_is_not_cleared(incident, tmp_path):
     findings, _ = judged(rewritten(incident.log, tmp_path / "log.h5", first=59), incident.trap)
     assert findings.verdict.verdict == "inconclusive"

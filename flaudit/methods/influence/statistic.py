@@ -78,17 +78,21 @@ class Measurements:
         pace: Numbers = quantile_by(ratios, self.peers, _USUAL)[self.peers].clip(min=1.0)
         return pace
 
+    @property
+    def is_noise(self) -> Mask:
+        """The very long changes whose influence noise would match. Noise stands out by its length alone."""
+        is_weak: Mask = abs(self.influence.sum(axis=1)) < _NOISE * self.chance
+        return is_weak & (self.relative_lengths > _LONG)
+
     @cached_property
     def z(self) -> Numbers:
         """How far each change's influence stands out. A layer in which all changes vary much counts for less."""
-        # Noise stands out by its length alone. So a very long change that noise would match is no evidence.
-        is_weak = abs(self.influence.sum(axis=1)) < _NOISE * self.chance
-        return self._unshared(standardised(self._weighted(is_weak & (self.relative_lengths > _LONG))))
+        return self._unshared(standardised(self._weighted()))
 
-    def _weighted(self, is_void: Mask) -> Numbers:
+    def _weighted(self) -> Numbers:
         """Sum the layers. Only one copy of them is made, since a long log's take much memory."""
         layers = self.influence / self.pace[:, None]
-        layers[is_void] = 0
+        layers[self.is_noise] = 0
         spreads = np.array([np.median(layer) - np.quantile(layer, _TAIL) for layer in layers.T]) + _LEAST_SPREAD
         weights = 1 / (spreads + spreads.mean())
         sums: Numbers = layers @ (weights / weights.mean())

@@ -60,6 +60,11 @@ def _doubts(trace: Trace, strongest: Analysis, alpha: float) -> Iterator[str]:
             "The client with the highest score pushed toward this answer in an update several times as long as its "
             "others, but that is too little to accuse it. More trapped samples (--sample) would settle it."
         )
+    if (strongest.measured.influence[strongest.measured.is_noise].sum(axis=1) > 0).any():
+        yield (
+            "Some very long updates pushed toward this answer, but no more than noise of their length would. "
+            "More trapped samples (--sample) would settle it, and `flaudit screen` shows who sent noise."
+        )
     if has_leap(strongest.measured.log_odds):
         yield (
             "No update stands out, but the model learned this answer far more abruptly than it learns ordinary errors. "
