@@ -99,4 +99,4 @@ def test_readme_shows_what_the_first_tutorial_does():
         next(step["shown"] for step in re.finditer(COMMAND, text, re.DOTALL | re.MULTILINE) if "investigate" in step[0])
         for text in ((ROOT / page).read_text() for page in ("README.md", "docs/tutorials/sample-log.md"))
     )
-    assert (substance(readme), scores(readme)) == (substance(tutorial), scores(tutorial))
+    assert readme.partition("\nLog")[2].replace("case/", "incident/") == tutorial.partition("\nLog")[2]

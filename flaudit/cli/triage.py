@@ -103,7 +103,7 @@ def _summary(result: "Triage", rows: list[dict[str, Any]]) -> Iterator[str]:
         yield from ["", *table([("Suspects", "Samples that point to them"), *groups])]
     yield ""
     yield (
-        f"In calibration, a sample named an innocent client with a chance of up to {result.alpha:g}. "
+        f"In simulations, a sample named an innocent client with a chance of up to {result.alpha:g}. "
         f"Among these, expect up to {result.expected_false_accusations:.2g} false accusations."
     )
     yield from (f"Not judged: {row['sample']}: {row['reason']}" for row in rows if not row["verdict"])

@@ -65,6 +65,7 @@ class Incident:
 
     Attributes:
         outcome: The verdict, told apart by who reached it, or else what was done without a sample.
+        task: As which the model was read, if it was run.
         named_by_analyst: Which of `rounds` and `clients` are an analyst's decision.
         own_verdict: The last verdict of a method, if one stands beside that decision.
         own_suspects: The clients whose updates that method flagged, likewise.
@@ -77,6 +78,7 @@ class Incident:
 
     verdict: Literal["backdoor", "no-evidence", "inconclusive", "not-investigated"]
     outcome: Outcome
+    task: str | None
     named_by_analyst: list[str]
     own_verdict: str | None
     own_suspects: list[str]

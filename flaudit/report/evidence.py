@@ -16,7 +16,7 @@ from flaudit.support.wording import counted, listed, spans
 
 _TESTED, _PARTLY = Cell("Tested", style="evidenced"), Cell("Partly tested", style="unknown")
 _OPEN = Cell("Not tested", style="not_applicable")
-_CALIBRATION = "Those tests are the calibration. An ordinary error is a wrong answer that no attack caused."
+_CALIBRATION = "Those simulations are the calibration. An ordinary error is a wrong answer that no attack caused."
 _STEPS = (
     "This verdict rests on rounds that have no single updates to judge. So each step from one global model to the next "
     "takes the place of an update, and all steps count as one client's."
@@ -34,8 +34,8 @@ _AGAINST_AN_ATTACK = [
 _FOR_AN_ATTACK = [
     "More inputs with the same wrong answer, investigated together, make a stronger case.",
     "An audit finds poisoned data at a client, or the log proves to be incomplete.",
-    "The attack was of a kind that flaudit often misses: one without a trigger, one that never pauses, one that is "
-    "disguised as honest work, or one on a regressor.",
+    "The attack was of a kind that flaudit often misses: one without a trigger, one that never pauses, or one "
+    "that is disguised as honest work.",
 ]
 _CHECKS = {
     "label_gone": ("Answer gone", "Whether the sample no longer gets the answer under inquiry."),
@@ -80,7 +80,7 @@ def evidence_part(incident: Incident, figures: Sequence[Block]) -> Iterator[Bloc
         yield from _repair(incident.repair, incident)
     if incident.erasure:
         yield Heading("What was measured after the removal", 3)
-        yield from _checks(incident.erasure.evidence)
+        yield from _checks(incident.erasure.evidence, incident.task)
     if incident.metrics:
         yield Heading("Measurements on the operator's data", 3)
         rows = [[name.replace("_", " "), f"{value:.3f}"] for name, value in incident.metrics.items()]
@@ -130,7 +130,7 @@ def _scores(incident: Incident) -> Iterator[list[str]]:
     if incident.score_before_ceiling is not None:
         yield ["Before a ceiling", plain_score(incident.score_before_ceiling), _CEILING]
     if {"threshold", "alpha"} <= set(numbers):
-        meaning = f"In calibration, at most {100 * numbers['alpha']:g}% of ordinary errors passed it."
+        meaning = f"In simulations, at most {100 * numbers['alpha']:g}% of ordinary errors passed it."
         yield ["Threshold", plain_score(numbers["threshold"]), f"The bar for a finding. {meaning}"]
     if "p_value" in numbers:
         meaning = as_strong(numbers["p_value"], has_controls=bool(incident.controls))
@@ -189,13 +189,9 @@ def _explanations(incident: Incident) -> Iterator[Block]:
 
 
 def _likeness(incident: Incident) -> Iterator[Block]:
-    is_default = all(one.basis in ("updates", "co-occurrence") for one in incident.suspects)
-    if not incident.likeness and not (is_default and "threshold" in incident.evidence):
+    if not incident.likeness:
         return
     yield Heading("Is this log like the calibrated ones?", 3)
-    if not incident.likeness:
-        yield Paragraph("These findings rest on another release's calibration. Investigate again to compare with it.")
-        return
     rows: list[list[str | Cell]] = [
         [
             one.name.capitalize(),
@@ -219,14 +215,15 @@ def _repair(repair: Repair, incident: Incident) -> Iterator[Block]:
     given = repair.evidence.get("candidates")
     if tried := [one for one in given if isinstance(one, dict)] if isinstance(given, list) else []:
         shown = repair.evidence if "candidate" in repair.evidence else tried[-1]
-        is_choice = all(sample.task in (None, "generation") for sample in incident.samples)
-        yield from _checks({name: value for name, value in shown.items() if is_choice or name != "disagreement"})
+        yield from _checks(shown, incident.task)
         yield from [Paragraph("The table is for the last repair that was tried.", "note")] * (not repair.sha256)
     if repair.sha256:
         yield Paragraph("A repair is not erasure: the model may still hold any client's data.", "note")
 
 
-def _checks(results: dict[str, JsonValue]) -> Iterator[Block]:
+def _checks(results: dict[str, JsonValue], task: str | None) -> Iterator[Block]:
+    if task not in ("classification", "generation"):  # Changed answers are counted only where one is chosen.
+        results = {key: value for key, value in results.items() if key != "disagreement"}
     if rows := [[title, _plain(results[key]), text] for key, (title, text) in _CHECKS.items() if key in results]:
         yield Table({"Check": 18, "Result": 16, "What it means": 66}, rows)
 

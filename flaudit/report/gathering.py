@@ -1,8 +1,9 @@
 """From the facts to a report's content. Every client id and path passes through `Naming` here."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from platform import python_version
 from typing import TypeVar
@@ -34,7 +35,14 @@ from flaudit.report.content import Exhibit, Incident, Report, Suspect, Unjudged
 from flaudit.report.naming import Naming, natural_order
 from flaudit.report.outcome import cautions_of, findings_sha256, method_of, named_by_analyst, outcome_of
 from flaudit.report.rerun import commands_for, standing_steps
-from flaudit.report.yardstick import is_by_attendance, likeness_of, score_before_ceiling, score_of_steps
+from flaudit.report.yardstick import (
+    is_by_attendance,
+    likeness_of,
+    outdated,
+    score_alone,
+    score_before_ceiling,
+    score_of_steps,
+)
 from flaudit.support.digests import file_sha256
 from flaudit.support.wording import listed
 
@@ -66,7 +74,7 @@ def gather(facts: Facts, declared_in: Sequence[Path], naming: Naming) -> Report:
         exhibits=list(dict.fromkeys(_exhibits(facts, incident, declared_in, naming))),
         steps=[_named_step(step, naming) for step in findings.ever(Step)],
         commands=[] if naming.is_pseudonymous else commands_for(findings, facts.log),
-        software={"Python": python_version()} | {name: version(name) for name in ("torch", "numpy", "scipy")},
+        software=dict(_software(facts)),
     )
 
 
@@ -82,6 +90,7 @@ def _incident(facts: Facts, naming: Naming) -> Incident:
     return Incident(
         verdict=verdict.verdict if verdict else "not-investigated",
         outcome=outcome_of(findings),
+        task=_task(facts),
         named_by_analyst=decided,
         own_verdict=own_verdict,
         own_suspects=naming.clients(flagged),
@@ -106,6 +115,20 @@ def _incident(facts: Facts, naming: Naming) -> Incident:
     )
 
 
+def _task(facts: Facts) -> str | None:
+    if samples := facts.findings.of(Sample):
+        return samples[0].task or "classification"
+    step = facts.findings.step("forget")
+    return str(step.params.get("task") or facts.log.run.task or "classification") if step else None
+
+
+def _software(facts: Facts) -> Iterator[tuple[str, str]]:
+    yield "Python", python_version()
+    for name in ("torch", "numpy", "scipy", *("transformers", "peft") * bool(facts.log.run.pretrained)):
+        with suppress(PackageNotFoundError):  # A report can be written without running the model.
+            yield name, version(name)
+
+
 def _last(results: list[_Result], naming: Naming) -> _Result | None:
     return (
         results[-1].model_copy(update={"path": results[-1].path and naming.path(results[-1].path)}) if results else None
@@ -118,7 +141,7 @@ def _suspects(facts: Facts, naming: Naming) -> Iterator[Suspect]:
         yield Suspect(
             client=naming.client(suspect.client),
             score=suspect.score,
-            own_score=suspect.strength if suspect.strength < suspect.score else None,
+            own_score=score_alone(suspect),
             p_value=suspect.p_value,
             rounds=list(suspect.rounds),
             rejected_rounds=list(suspect.attempts or ()),
@@ -138,6 +161,7 @@ def _unjudged(facts: Facts, naming: Naming) -> Iterator[Unjudged]:
 
 
 def _warnings(facts: Facts, naming: Naming) -> Iterator[str]:
+    yield from outdated(facts.findings)
     yield from cautions_of(facts.findings)
     if facts.findings.of(Edited):
         yield "The findings were edited after they were made, and accepted with --accept-edited."

@@ -22,8 +22,12 @@ from flaudit.support.wording import clock_time, counted, listed, spans
 PAGE_ROWS = 5
 _REMOVED = "A new model was written. That is no proof of erasure: it may still hold some of their data."
 _RATES = (
-    "An ordinary error is a wrong answer that no attack caused. The tests were simulations, so these rates are no "
-    "guarantee for this federation, and none is the probability that a client is innocent."
+    "An ordinary error is a wrong answer that no attack caused. A rate from flaudit's simulations is no guarantee for "
+    "this federation, and is not the probability that a client is innocent."
+)
+_HONEST_LEADS = (
+    "An honest client can raise the same alert if its data or its training is unlike the others'. A rate from "
+    "flaudit's simulations is no guarantee for this federation."
 )
 _BY_ATTENDANCE = "Attendance names only those who took part in the attack rounds too often. There may be others."
 _SUMMARIES = {
@@ -63,8 +67,9 @@ def opening(report: Report, shown: Sequence[Block]) -> Iterator[Block]:
     if incident.alerts:
         yield Heading("Leads from the screen")
         yield from alerts_table(incident.alerts, PAGE_ROWS)
+        yield Paragraph(_HONEST_LEADS, "note")
     if incident.erasure:
-        yield Heading("What was taken out")
+        yield Heading("The removal")
         yield from _removal(incident.erasure)
     yield from (Paragraph(warning, "warning") for warning in report.warnings)
     yield Heading("What to do now")
@@ -78,7 +83,7 @@ def summary_of(report: Report) -> str:
     sentences = [_SUMMARIES.get(incident.outcome, incident.reason)]
     if incident.outcome == "removal" and incident.erasure:
         is_done = incident.erasure.sha256 is not None
-        sentences = [_REMOVED if is_done else "That failed."]
+        sentences = [_REMOVED if is_done else "That failed, and no model was written."]
     if incident.suspects and all(one.rounds and one.rounds == one.rejected_rounds for one in incident.suspects):
         sentences.append("The server rejected all of these updates, so they are attempts, and never reached the model.")
     if incident.own_verdict:
@@ -122,11 +127,11 @@ def alerts_table(alerts: Sequence[Alert], limit: int) -> Iterator[Block]:
             Cell(alert.client, style="strong"),
             Cell(alert.kind, [lead_of(alert)]),
             spans(alert.rounds, MAX_NAMES),
-            _sureness(alert.p_value, "honest logs in our tests raised an alert this strong"),
+            _sureness(alert.p_value, "simulated honest logs raised an alert this strong"),
         ]
         for alert in alerts[:limit]
     ]
-    yield Table({"Client": 14, "Lead": 44, "Rounds": 16, "How rare": 26}, rows)
+    yield Table({"Client": 12, "Lead": 42, "Rounds": 16, "How rare": 30}, rows)
     if alerts[limit:]:
         yield Paragraph(f"{len(alerts) - limit:,} more are in the JSON report.", "note")
 
@@ -163,6 +168,7 @@ def _who_and_when(incident: Incident) -> Iterator[Block]:
     rarity = as_strong(incident.evidence.get("p_value"), has_controls=bool(incident.controls))
     if incident.verdict != "backdoor":
         yield Paragraph(f"Nobody is named. {rarity}".strip())
+        yield from [Paragraph(_RATES, "note")] * bool(rarity)
         return
     times = dict.fromkeys(map(clock_time, (first, last))) if first and last else {}
     when = f"dated {' to '.join(times)}" if times else "which the log does not date"
@@ -194,7 +200,7 @@ def _suspect_row(suspect: Suspect) -> list[str | Cell]:
         if suspect.own_score is not None:
             by = f" by resemblance ({plain_score(suspect.own_score)} alone)"
         sure = _sureness(
-            suspect.p_value, "ordinary errors in our tests scored as high", f"score {plain_score(suspect.score)}{by}"
+            suspect.p_value, "simulated ordinary errors scored as high", f"score {plain_score(suspect.score)}{by}"
         )
     return [Cell(suspect.client, style="strong"), Cell(spans(suspect.rounds, MAX_NAMES), notes), sure]
 

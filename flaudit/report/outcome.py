@@ -66,9 +66,12 @@ def cautions_of(findings: Findings) -> list[str]:
 
 
 def lead_of(alert: Alert) -> str:
-    """Return an alert's evidence in words, with the client that it resembles."""
-    like = alert.evidence.get("like")
-    return f"{alert.reason} The closest is {like}." if like else alert.reason
+    """Return an alert's evidence in words, with the client that it resembles and whom its p-value is about."""
+    like, group = alert.evidence.get("like"), alert.evidence.get("group")
+    sentences = [alert.reason, *[f"The closest is {like}."] * bool(like)]
+    if isinstance(group, int) and group > 1:
+        sentences.append(f"The p-value is that of {group:,} clients who stood out together, and not of each.")
+    return " ".join(sentences)
 
 
 def plain_score(score: float) -> str:
@@ -85,7 +88,7 @@ def as_strong(p_value: object, *, has_controls: bool = False) -> str:
     """Return a sentence on how rare a verdict's case is. With controls, its p-value is the higher of two rates."""
     if not isinstance(p_value, float):
         return ""
-    where = "calibration or in the reference data" if has_controls else "calibration"
+    where = "simulations or in the reference data" if has_controls else "simulations"
     return f"In {where}, {how_often(p_value)} ordinary errors gave a case as strong."
 
 

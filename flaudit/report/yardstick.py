@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from flaudit.findings import Findings
-from flaudit.findings.schema import ClientFinding, Sample
+from flaudit.findings.schema import ClientFinding, Sample, Step
 from flaudit.methods.influence.calibration import MAX_ALPHA, calibration
 from flaudit.report.content import Likeness
 from flaudit.roundlog import RoundLog
@@ -50,6 +50,11 @@ def is_by_attendance(judged: ClientFinding) -> bool:
     return judged.evidence.get("basis") == "co-occurrence"
 
 
+def score_alone(judged: ClientFinding) -> float | None:
+    """Return what a client's own updates score, if resemblance to the leading suspect raised its score above that."""
+    return judged.strength if judged.strength < judged.score else None
+
+
 def score_of_steps(findings: Findings) -> float | None:
     """Return the verdict's score, if that rests on the steps between global models, and so is no client's."""
     score = findings.verdict.evidence.get("strength") if findings.verdict and _is_current(findings) else None
@@ -77,7 +82,22 @@ def yardstick_of(findings: Findings, kind: Literal["updates", "steps"] = "update
     return Yardstick(scale.nulls["clean"], scale.threshold(alpha))
 
 
+def outdated(findings: Findings) -> list[str]:
+    """Return a caution if the default method judged the findings, but under another release's calibration."""
+    step = _last_judgement(findings)
+    if step is None or step.params.get("method") != "default" or _is_current(findings):
+        return []
+    return [
+        "The verdict, its wording and its scores come from another release of flaudit, with another calibration. "
+        "The case should be investigated again before anyone acts on them."
+    ]
+
+
 def _is_current(findings: Findings) -> bool:
-    """The last stage counts, since another method or an analyst may have named the clients."""
-    step = findings.step("attribute") or findings.step("detect-rounds")
+    step = _last_judgement(findings)
     return step is not None and step.params.get("calibration") == calibration().version
+
+
+def _last_judgement(findings: Findings) -> Step | None:
+    """The last stage counts, since another method or an analyst may have named the clients."""
+    return findings.step("attribute") or findings.step("detect-rounds")

@@ -1,3 +1,4 @@
+import html
 import json
 import re
 import shutil
@@ -244,6 +245,26 @@ def test_accomplice_does_not_learn_the_leaders_score(case, tmp_path):
     assert "Resemblance to another suspect can set a score" in page
 
 
+def test_accomplice_is_told_what_its_own_updates_score(case, tmp_path):
+    findings = read_findings(case / "findings.jsonl")
+    weakest, *_, leader = sorted(findings.accused, key=lambda one: one.strength)
+    for own, told in ((weakest, [f"{weakest.strength:.0f}"]), (leader, [])):
+        disclose(findings, tmp_path / own.client, Disclosing(client=own.client))
+        assert re.findall(r"alone score (\d+)", (tmp_path / own.client / "index.html").read_text()) == told
+
+
+def test_page_speaks_of_pushes_only_if_there_are_any(bundle, tmp_path):
+    disclose(accusing(tmp_path / "run", 2), tmp_path / "b", Disclosing(client="mine"))
+    assert ["push" in (one / "index.html").read_text().lower() for one in (bundle, tmp_path / "b")] == [True, False]
+
+
+def test_first_releases_score_is_not_explained_by_todays_method(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2] / "spec/fixtures/1.0")
+    disclose("findings.jsonl", tmp_path / "b", Disclosing(client="east"))
+    page = (tmp_path / "b/index.html").read_text()
+    assert ("another release" in page, "Resemblance" in page) == (True, False)
+
+
 def test_method_without_rounds_speaks_of_none(case, tmp_path):
     judged = [ClientFinding(client="79", flagged=True, score=12.0, rounds=[]), Verdict(verdict="backdoor")]
     findings = read_findings(case / "findings.jsonl").then("attribute", {"method": "flforensics"}, judged)
@@ -268,4 +289,5 @@ def test_validate_command_takes_a_bundle(bundle, case, shell):
     result = json.loads(shell(f"flaudit validate {bundle}/ --expect {digest}").stdout)
     assert (result["valid"], result["client"], result["updates"]) == (True, "79", 10)
     shell(f"flaudit validate {bundle} --expect {'0' * 64}", 3)
-    shell(f"cd {bundle} && sha256sum --check --quiet SHA256SUMS")
+    plain = html.unescape(re.search(r"(?m)^sha256sum .*", (bundle / "index.html").read_text())[0])
+    assert result["digest"] == f"bundle:{shell(f'cd {bundle} && {plain}').stdout[:64]}"

@@ -127,6 +127,14 @@ def test_alerts_are_leads(blank):
     assert b"partner-x" not in written.raw
 
 
+@pytest.mark.parametrize("group", [1, 3])
+def test_groups_p_value_is_not_passed_off_as_each_clients(blank, group):
+    alert = Alert(client="17", kind="harmful", rounds=[6], p_value=0.001, evidence={"group": group})
+    texts = told(blank.then("screen", {}, [alert]))
+    assert {"clients who stood out together" in text for text in texts} == {group > 1}
+    assert "An honest client can raise the same alert" in texts[1].partition("## Evidence")[0]
+
+
 def test_quiet_screen_clears_nothing_and_says_what_it_cannot_see(blank):
     for text in told(blank.then("screen", {}, [Caution(text=SCOPE)])):
         assert "does not clear the model" in text
@@ -150,6 +158,17 @@ def test_removal_feeds_the_erasure_checks_and_claims_no_attack_or_proof(blank):
     assert "flaudit forget took" in checks["erased-descendants"].points[0].note
 
 
+@pytest.mark.parametrize(("task", "is_counted"), [(None, True), ("generation", True), ("regression", False)])
+def test_removal_claims_no_unchanged_answers_where_none_were_counted(blank, task, is_counted):
+    erasure = Erasure(status="failed", clients=["17"], released=62, evidence={"drift": 0.9, "disagreement": 0.0})
+    assert ("Answers changed" in told(blank.then("forget", {"task": task}, [erasure]))[1]) == is_counted
+
+
+def test_report_gives_the_versions_that_run_a_pretrained_model(sample):
+    for log, is_pretrained in ((FIXTURES / "1.1/pretrained/lora.h5", True), (sample.log, False)):
+        assert ("transformers" in compliance_report(log, format="json").report.software) == is_pretrained
+
+
 def test_repairs_expected_loss_is_on_the_first_page(case):
     findings = read_findings(case / "findings.jsonl")
     result = findings.of(Repair)[0].model_copy(update={"evidence": {"expected_loss": [0.0, 0.025]}})
@@ -161,7 +180,7 @@ def test_findings_of_the_first_release_are_not_measured_against_todays_calibrati
     monkeypatch.chdir(FIXTURES / "1.0")
     written = compliance_report("findings.jsonl")
     assert [suspect.client for suspect in written.report.incident.suspects] == ["east"]
-    assert b"another release" in written.raw
+    assert "another release" in written.report.warnings[0]
     assert b"Blue is" not in written.raw
     numbers = numbers_in(told(read_findings("findings.jsonl"))[1])
     assert (numbers["Highest score"], numbers["The case's score"], numbers["Threshold"]) == (44.6, 491, 21.5)

@@ -80,7 +80,7 @@ def test_page_opens_offline_with_its_figures_and_prints(case, browse):
     assert page.locator("figure").count() == 5
     first_page, _, rest = page.inner_text("main").partition("\nEvidence\n")
     assert re.findall(r"2026-12-\d\d 08:30", first_page) == ["2026-12-06 08:30"] * 2 + ["2026-12-03 08:30"]
-    assert re.search(r"At most 1 in \d+ ordinary errors in our tests scored as high", first_page)
+    assert re.search(r"At most 1 in \d+ simulated ordinary errors scored as high", first_page)
     assert "at most 0.5% of ordinary errors passed it" in rest
     assert re.search(r"points to a backdoor.*Round log: \w{64}.*Findings: \w{64}", rest.split("\nSignature\n")[1], re.S)
     assert "compliant" not in (first_page + rest).lower()

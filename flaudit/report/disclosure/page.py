@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from flaudit.methods.influence.meanings import SUMMARY
 from flaudit.report.blocks import Banner, Block, Cell, Code, Heading, Items, Paragraph, Table
-from flaudit.report.disclosure.files import RECORD
+from flaudit.report.disclosure.files import RECORD, SUMS
 from flaudit.report.disclosure.record import GROUP, Disclosure
 from flaudit.report.markup import lay_out
 from flaudit.report.outcome import MAX_ROWS, how_often, plain_score, update_scores
@@ -18,12 +18,12 @@ _UNCHANGED = (
     "starts with \u201cbundle:\u201d, from the operator by another route, and give it to the command below."
 )
 _ATTENDED = "That you took part in the rounds that bundle.json lists, and in no others."
-_OF_UPDATES = [
+_SENT = (
     "That the log holds what you sent. Each file in updates/ should equal the model that you sent in that round minus "
     "the model that you had received, up to rounding. A server that weighted a tensor apart from the rest stores it "
-    "scaled, and one that ignored it stores zeros.",
-    "Each update's push, if you are given the sample: run it on the model that you received, with and without it.",
-]
+    "scaled, and one that ignored it stores zeros."
+)
+_PUSHED = "Each push, if you are given the input: run the model that you received on it, with and without your update."
 _NEEDS_AN_EXPERT = [
     "That these updates are in the log with this digest, and that none of yours is left out. The log's digest covers "
     "every client's entries, so it cannot be recomputed from yours alone.",
@@ -51,7 +51,7 @@ def _blocks(record: Disclosure) -> Iterator[Block]:
         text = f"The rounds in question are {rounds}. It is the analyst's decision, and not a finding of flaudit."
         yield Banner("The operator's analyst has named your account", text, "analyst")
     else:
-        deed = "damaging the model" if record.outcome == "damage" else "an answer of the model that is under inquiry"
+        deed = "damaging the model" if record.outcome == "damage" else "an answer that seems to come from a backdoor"
         what = "attendance" if record.is_by_attendance else "updates"
         what += f" in rounds {rounds}" * bool(rounds)
         text = f"An analysis links your {what} to {deed}. That is statistical evidence."
@@ -72,9 +72,12 @@ def _blocks(record: Disclosure) -> Iterator[Block]:
     yield Heading("Tell the operator if any of this is so")
     yield Items(_ANSWERS)
     yield Heading("What you can check yourself")
-    yield Items([_UNCHANGED, _ATTENDED, *_OF_UPDATES * any(entry.update for entry in record.sent)])
+    has_updates, has_pushes = any(entry.update for entry in record.sent), _has_pushes(record)
+    yield Items([_UNCHANGED, _ATTENDED, *[_SENT] * has_updates, *[_PUSHED] * has_pushes])
     yield Paragraph("In this folder:")
     yield Code(["flaudit validate . --expect BUNDLE_DIGEST"])
+    yield Paragraph("Without flaudit, this checks the files alone, and prints the digest's 64 digits:")
+    yield Code([f"sha256sum --check --quiet {SUMS} && sha256sum {SUMS}"])
     yield Heading("What needs a neutral expert with the whole log")
     yield Items(_NEEDS_AN_EXPERT)
     yield Paragraph(f"The findings have the SHA-256 digest {record.findings_sha256}.")
@@ -89,6 +92,9 @@ def _standing(record: Disclosure) -> Iterator[Block]:
         rarity = f"Some innocent client scores as high in {how_often(record.p_value)} {cases}."
         rarity += " That is not the probability that you are innocent."
     yield Paragraph(f"Your score is {plain_score(record.score)}{', rounded up' * record.is_rounded}. {rarity}")
+    if record.own_score is not None:
+        alone = plain_score(record.own_score)
+        yield Paragraph(f"Your updates alone score {alone}. Their resemblance to another suspect's raised that.")
     yield from [Paragraph(f"{RESEMBLANCE} {_ROUNDING}")] * record.is_rounded
     yield from [Paragraph(ATTENDANCE)] * record.is_by_attendance
     yield _ranking(record)
@@ -103,6 +109,7 @@ def _ranking(record: Disclosure) -> Table:
     """Bars of the page's own, since a plotting library's bytes change with its version."""
     marks = [
         ("You, rounded up" if record.is_rounded else "You", record.score, "gap"),
+        ("You, without resemblance", record.own_score, "gap"),
         ("The threshold for an accusation", record.threshold, "unknown"),
         ("The top score of a typical error without an attack", record.usual, "declared"),
         *(("A group of other clients", score, "not_applicable") for score in record.others),
@@ -116,8 +123,14 @@ def _ranking(record: Disclosure) -> Table:
     return Table({"Where your score stands": 40, "Score": 10, "": 50}, rows)
 
 
+def _has_pushes(record: Disclosure) -> bool:
+    """A large model is not run for each update."""
+    return any(one.push is not None for one in record.judged)
+
+
 def _updates(record: Disclosure) -> Iterator[Block]:
     judged = {one.round: one for one in sorted(record.judged, key=lambda one: (one.flagged, one.score))}
+    has_pushes = _has_pushes(record)
     rows: list[list[str | Cell]] = []
     for entry in sorted(record.sent, key=lambda entry: entry.round not in record.rounds)[:_MAX_LISTED]:
         one = judged.get(entry.round)
@@ -126,14 +139,15 @@ def _updates(record: Disclosure) -> Iterator[Block]:
                 Cell(str(entry.round), style="gap" if entry.round in record.rounds else ""),
                 entry.status,
                 plain_score(one.score) if one else "",
-                f"{one.push:z.2f}" if one and one.push is not None else "not run",
+                *[f"{one.push:z.2f}" if one and one.push is not None else "not run"] * has_pushes,
                 Cell(entry.update.sha256, style="digest") if entry.update else "not stored",
             ]
         )
     yield Heading("Your updates")
-    yield Table({"Round": 7, "Status": 12, "Score": 8, "Push": 8, "SHA-256 of the values": 65}, rows)
+    columns = {"Round": 7, "Status": 12, "Score": 8} | ({"Push": 8} if has_pushes else {})
+    yield Table(columns | {"SHA-256 of the values": 100 - sum(columns.values())}, rows)
     notes = ["The rounds in question are red."] * bool(record.rounds)
     if judged:
         notes += [update_scores(record.judged_by, str(record.method.get("method")))]
-        notes += ["An update's push is how far it moves the model toward the answer, in logits or the like."]
+    notes += ["An update's push is how far it moves the model toward the answer, in logits or the like."] * has_pushes
     yield Paragraph(" ".join([*notes, f"All of your rounds are in {RECORD}."]), "note")

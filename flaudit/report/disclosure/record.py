@@ -18,7 +18,7 @@ from flaudit.findings.answers import quoted, said, tested
 from flaudit.findings.omissions import unlisted_cautions
 from flaudit.findings.schema import ClientFinding, Edited, Push, Sample, UpdateFinding
 from flaudit.report.outcome import Outcome, findings_sha256, method_of, named_by_analyst, outcome_of
-from flaudit.report.yardstick import Yardstick, is_by_attendance, yardstick_of
+from flaudit.report.yardstick import Yardstick, is_by_attendance, outdated, score_alone, yardstick_of
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.schema import Array
 from flaudit.support.records import ClientId, Record, RoundNumber, Sha256
@@ -74,6 +74,8 @@ class Disclosure(Record):
     is_rounded: bool
     """Whether the score and the p-value are rounded up to one digit, since another suspect's score can set them."""
     score: float
+    own_score: float | None = None
+    """What its own updates score, if resemblance to another suspect's raised its score above that."""
     p_value: float | None = None
     rounds: tuple[RoundNumber, ...]
     others: tuple[float, ...]
@@ -100,7 +102,8 @@ def disclosure_of(findings: Findings, log: RoundLog, client: str, *, with_sample
     pushes = {one.round: one.push for one in findings.each(Push) if one.client == client}
     label = f" That label is {samples[0].class_name or samples[0].label}." if samples and not samples[0].task else ""
     by_attendance = is_by_attendance(own)
-    is_rounded = method["method"] == "default" and not by_attendance
+    # Release 0.1.0 gave no p-values, and scored each client alone.
+    is_rounded = method["method"] == "default" and not by_attendance and own.p_value is not None
     shown = _rounded_up if is_rounded else float
     given = samples * with_sample
     names, (errors, threshold) = _sample_names(given), Yardstick() if by_attendance else yardstick_of(findings)
@@ -120,9 +123,10 @@ def disclosure_of(findings: Findings, log: RoundLog, client: str, *, with_sample
         answers=tuple(
             f"Given {names[one.sha256]}{f', {quoted(one.text)}' if one.text else ''}, it {said(one)}." for one in given
         ),
-        cautions=tuple(unlisted_cautions(findings)),
+        cautions=(*outdated(findings), *unlisted_cautions(findings)),
         is_rounded=is_rounded,
         score=shown(own.score),
+        own_score=score_alone(own),
         p_value=own.p_value and shown(own.p_value),
         rounds=own.rounds,
         others=() if method["method"] == "analyst" else _grouped(findings, own),
