@@ -4,16 +4,16 @@ python benchmarks/screen_quality.py --data-dir DIR --cache DIR
 """
 
 import json
+import tempfile
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import task_federations
-from cheating import ALL_CHEATS, ODDITIES, Cheating, cases
+from cheating import ALL_CHEATS, GROUPS, ODDITIES, Cheating, cases
 from incidents import Archive, Incident, archive_from_arguments
 from measures import Result, traced
-from screen_lessons import PLAIN_WORLDS, clean_logs, history_of
+from screen_logs import PLAIN_WORLDS, clean_logs, history_of, task_seeds
 from tables import markdown
 from testbed.federation import Federation
 
@@ -25,40 +25,39 @@ from flaudit.roundlog import RoundLog
 from flaudit.simulation.run import TOOK
 
 _JUDGED = ["sign-flip", "scaling", "flipped-labels"]
-_CASES = cases(60_000, _JUDGED * 7)
-_CASES += [case for case in cases(50_000, [*ALL_CHEATS, *ODDITIES, *_JUDGED * 2] * 2) if case[1] not in _JUDGED]
-_TESTBED = range(8000, 8200)
-_TASKS = [
-    seed for seed in range(2400, 2512) if task_federations.KINDS[seed % len(task_federations.KINDS)] != "generation"
-]
-_ALPHA, _SHARES, _RECOVERIES, _COMPARED = 0.01, (0.0, 0.25, 0.5, 0.75), 6, 15
+_CHEATS = cases(70_000, _JUDGED * 15) + cases(71_000, [name for name in ALL_CHEATS if name not in _JUDGED] * 3)
+_ODD = cases(72_000, [*ODDITIES, *GROUPS] * 3) + cases(73_000, ["none"] * 125)
+_CLEAN, _ATTACKED, _TASKS = range(9160, 9200), range(9100, 9200), task_seeds(range(2900, 2964))
+_SIMULATED = [(world, seed) for world in PLAIN_WORLDS for seed in (261, 268)]
+_ALPHA, _SHARES, _RECOVERIES = 0.01, (0.0, 0.25, 0.5, 0.75), 10
 
 
-def measure(path: Path, first_round: int = 1, *, with_rivals: bool = True) -> Result:
-    """Return whom the screen names, and whom each rival does under each of its rules."""
+def measure(path: Path, first_round: int = 1) -> Result:
+    """Return whom the screen names, and whether it calls the true attackers' updates untargeted."""
     truth = json.loads(path.with_suffix(".json").read_text())
     attackers = [str(client) for client in truth["attackers"]]
-    with RoundLog(path) as log:
-        history = history_of(log)
-        alerts, clients, named = alerts_of(history, _ALPHA), np.array(history.clients), {}
-        for method in RIVALS if attackers and with_rivals else ():
-            counts = np.bincount(history.senders)
-            ranks, shares = (
-                np.bincount(history.senders, by) / counts for by in judged_by(method, history, len(attackers))
-            )
-            named[f"{method}: told"] = clients[np.argsort(-ranks, kind="stable")[: len(attackers)]].tolist()
-            named |= {f"{method}: over {share}": clients[shares > share].tolist() for share in _SHARES}
-        shots, acted = truth.get("attack", {}).get("shots"), defaultdict(list)
-        for client, number in zip(clients[history.senders].tolist(), history.rounds.tolist(), strict=True):
-            if client in attackers and (number in shots[client] if shots else number >= first_round):
-                acted[client].append(number)
+    with RoundLog(path) as log, tempfile.TemporaryDirectory() as cache:
+        alerts = alerts_of(history_of(log), _ALPHA)
+        shots = truth["attack"]["shots"] if attackers and "attack" in truth else {}
+        acted = {client: shots.get(client, range(first_round, 1 + max(log.rounds))) for client in attackers}
         return {
             "attackers": attackers,
-            "is_silo": len(clients) <= 20,
-            "named": named | {"screen": sorted({alert.client for alert in alerts})},
+            "named": {"screen": sorted({alert.client for alert in alerts})},
             "signs": [alert.evidence["sign"] for alert in alerts],
-            "untargeted": is_untargeted(log, acted, threads=1),
+            "untargeted": is_untargeted(log, acted, Path(cache), 1),
         }
+
+
+def measure_rivals(path: Path, attackers: int) -> Result:
+    """Return whom each rival names under each of its rules."""
+    with RoundLog(path) as log:
+        history, named = history_of(log), {}
+        clients, counts = np.array(history.clients), np.bincount(history.senders)
+        for method in RIVALS:
+            ranks, shares = (np.bincount(history.senders, by) / counts for by in judged_by(method, history, attackers))
+            named[f"{method}: told"] = clients[np.argsort(-ranks, kind="stable")[:attackers]].tolist()
+            named |= {f"{method}: over {share}": clients[shares > share].tolist() for share in _SHARES}
+        return named
 
 
 def measure_recovery(archive: Archive, incident: Incident) -> Result:
@@ -86,46 +85,47 @@ def f1(results: list[Result], method: str) -> float:
 
 def row(kind: str, results: list[Result]) -> dict[str, object]:
     """Return a kind's figures. The best rival and its rule are chosen in hindsight."""
-    compared = [result for result in results if len(result["named"]) > 1]
-    best = max(set(compared[0]["named"]) - {"screen"}, key=lambda method: (f1(compared, method), method))
+    best = max(set(results[0]["named"]) - {"screen"}, key=lambda method: (f1(results, method), method))
     return {
         "Attack": kind,
         "Logs": len(results),
+        "With an alert": sum(bool(result["signs"]) for result in results),
         "F1": f"{f1(results, 'screen'):.2f}",
-        "F1, up to 20 clients": f"{f1([result for result in results if result['is_silo']], 'screen'):.2f}",
         "Honest clients named": sum(len(set(one["named"]["screen"]) - set(one["attackers"])) for one in results),
         "Called untargeted": sum(result["untargeted"] for result in results),
         "Best rival": best,
-        "Its F1": f"{f1(compared, best):.2f}",
+        "Its F1": f"{f1(results, best):.2f}",
     }
 
 
 def main() -> None:
     """Measure, and print the tables."""
-    archive, arguments = archive_from_arguments(__doc__)
-    seeds, attacks, suspected = arguments.seeds or _TESTBED, defaultdict(list), []
+    archive, attacks, suspected = archive_from_arguments(__doc__)[0], defaultdict(list), []
 
     def kept(name: str, job: partial) -> Result:
         return archive.result(f"screened-{calibration().version}-{name}", job)
 
-    def cheated(seed: int, name: str) -> Result:
-        cheating = Cheating(seed, archive.data_dir, name)
-        return measure(cheating.record(archive.folder), cheating.first_round)
+    def compare(kind: str, log: Path, first_round: int = 1) -> Result:
+        result = kept(log.stem, partial(measure, log, first_round))
+        if count := len(result["attackers"]):
+            result["named"] |= archive.result(f"rivals-{log.stem}", partial(measure_rivals, log, count))
+            attacks[kind].append(result)
+        return result
 
-    for seed, name in (case for case in _CASES if case[1] in ALL_CHEATS):
-        attacks[name].append(kept(f"{name}_{seed}", partial(cheated, seed, name)))
-    for seed in seeds:
+    for seed, name in _CHEATS:
+        cheating = Cheating(seed, archive.data_dir, name)
+        compare(name, cheating.record(archive.folder), cheating.first_round)
+    for seed in _ATTACKED:
         clean, incident = (Federation(seed, archive.data_dir).incident(archive.folder, variant) for variant in (0, 1))
         truth = json.loads(incident.truth_file.read_text())
         if truth["attack_success"] >= TOOK and truth["attack"]["trigger"] != "label-flip":
-            with_rivals = len(attacks["backdoor"]) < _COMPARED
-            attacks["backdoor"].append(
-                result := kept(incident.log.stem, partial(measure, incident.log, with_rivals=with_rivals))
+            kind = "backdoor, in every round" if truth["attack"]["schedule"] == "standing" else "backdoor, in shots"
+            suspected += [{"backdoor": incident, "clean": clean}] * (
+                "excursion" in compare(kind, incident.log)["signs"]
             )
-            suspected += [{"backdoor": incident, "clean": clean}] * ("excursion" in result["signs"])
-    print(markdown([row(kind, [one for one in results if one["attackers"]]) for kind, results in attacks.items()]))
-    simulated = [(world, 240) for world in PLAIN_WORLDS]
-    for family, logs in clean_logs(archive, seeds, _CASES, simulated, _TASKS).items():
+    attacks["any backdoor"] = [one for kind, results in attacks.items() if "backdoor" in kind for one in results]
+    print(markdown([row(kind, results) for kind, results in attacks.items()]))
+    for family, logs in clean_logs(archive, _CLEAN, _ODD, _SIMULATED, _TASKS).items():
         results = {name: kept(f"clean-{name}", partial(lambda log: measure(log()), log)) for name, log in logs.items()}
         print(family, len(results), {name: result["signs"] for name, result in results.items() if result["signs"]})
     for kind in ("backdoor", "clean"):

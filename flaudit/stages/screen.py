@@ -43,6 +43,10 @@ def screen(
         raise UsageError("--trigger-out writes a .npy file, and needs --method default")
     check_outputs([sample], [Path(log_path)], force=force)
     with RoundLog(log_path) as log:
+        if sample:
+            from flaudit.methods.screening.recovery import check_input  # Deferred: only this needs torch.
+
+            check_input(log)
         history = History(profiles_of(log, settings.cache_dir, settings.threads, settings.scheduler))
         if len(history.clients) < MIN_PEERS:
             held = counted(len(history.clients), "client")
@@ -50,6 +54,7 @@ def screen(
         params: dict[str, object] = {"method": settings.method}
         if settings.method == "default":
             params |= {"alpha": settings.alpha, "calibration": calibration().version}
+            params |= {"trigger_out": str(sample)} if sample else {}
             alerts = alerts_of(history, settings.alpha)
             results = [*(_with_trigger(history, alerts, sample) if sample else alerts), Caution(text=SCOPE)]
         else:
@@ -61,9 +66,8 @@ def screen(
 
 
 def _with_trigger(history: History, alerts: list[Alert], sample: Path) -> list[Finding]:
-    from flaudit.methods.screening.recovery import check_input, recover  # Deferred: only this needs torch.
+    from flaudit.methods.screening.recovery import recover
 
-    check_input(history.profiles.log)
     suspects = [alert for alert in alerts if alert.kind == "backdoor"]
     if not suspects or not len((candidate := recover(history, suspects)).samples):
         withdraw(sample)

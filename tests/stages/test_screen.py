@@ -16,8 +16,8 @@ from flaudit.errors import InsufficientEvidenceError, RuleError, UsageError
 from flaudit.findings.schema import Alert, Caution, Verdict
 from flaudit.methods.screening import history, traits
 from flaudit.methods.screening.alerts import is_untargeted
-from flaudit.methods.screening.calibration import calibration
 from flaudit.methods.screening.history import History
+from flaudit.methods.screening.judge import trained_judge
 from flaudit.methods.screening.originality import structure_of
 from flaudit.methods.screening.rivals import RIVALS
 from flaudit.methods.screening.settings import Screening
@@ -181,7 +181,7 @@ def test_long_log_is_compared_era_by_era(run, monkeypatch):
 def test_judge_was_trained_on_the_traits_that_are_measured(run):
     with RoundLog(run("none")[0]) as log:
         names, _ = traits.traits_of(History(profiles_of(log, None, 1, None)), np.ones(100, bool))
-    assert names == list(calibration().judge.scales)
+    assert names == list(trained_judge().scales)
 
 
 @pytest.mark.parametrize("method", RIVALS)

@@ -6,19 +6,22 @@ from pathlib import Path
 import numpy as np
 from pydantic import JsonValue
 
+from flaudit.aggregation import Vector
 from flaudit.findings.schema import Alert
 from flaudit.methods.influence.statistic import MIN_PEERS
 from flaudit.methods.screening.calibration import calibration
+from flaudit.methods.screening.groups import SIGNS, Group, groups_of
 from flaudit.methods.screening.history import History, places_by
 from flaudit.methods.screening.judge import POISONS
 from flaudit.methods.screening.originality import SOURCES
-from flaudit.methods.screening.signs import SIGNS, Signs
+from flaudit.methods.screening.signs import Signs
 from flaudit.roundlog import RoundLog
 from flaudit.scan.changes import Indices, Numbers
 from flaudit.scan.profiles import profiles_near
 from flaudit.support.records import rounded
 
-_CROWD = 0.25  # The more spells pass the bar, the likelier the next is one of them.
+_PLAIN = {"accord": "peer_cosine", "growth_2": "weight_cosine", "curvature": "response_cosine"}
+"""The traits that an alert shows, since anyone can compute them from the log."""
 _FAINT = 1.5  # Noise up to so many times its peers' length is a disguise, and beyond that an attack.
 _READINGS = {
     "oversize": ("harmful", "Its updates are far longer than training explains, as if multiplied afterwards."),
@@ -40,7 +43,8 @@ _READINGS = {
 def alerts_of(history: History, alpha: float) -> list[Alert]:
     """Return the strongest alert for each client and kind, the rarest first."""
     signs = Signs(history)
-    alerts = [alert for name in SIGNS for alert in _alerts_by(name, signs, alpha)]
+    groups = ((name, group) for name, sign in SIGNS.items() for group in groups_of(signs, sign, alpha))
+    alerts = [alert for name, group in groups for alert in _alerts_by(name, signs, group)]
     strongest: dict[tuple[str, str], Alert] = {}
     for alert in sorted(alerts, key=lambda alert: (alert.p_value, alert.client, alert.kind)):
         first = strongest.setdefault((alert.client, alert.kind), alert)
@@ -72,43 +76,46 @@ def is_untargeted(
     return bool(is_aimless[is_accused].sum() > max(is_accused.sum() / 2, 10 * has_aim.sum()))
 
 
-def _alerts_by(name: str, signs: Signs, alpha: float) -> Iterator[Alert]:
-    history, sign, known = signs.history, SIGNS[name], calibration()
-    values = sign.values(signs)
-    scores = sign.scores(values, history.spells)
-    surprises = known.surprises(name, scores)
-    crowd = int(np.count_nonzero(known.p_values(surprises) <= alpha))
-    company = sign.company * (1 + _CROWD * np.log(max(1, crowd))) * (scores >= sign.kinship * scores.max())
-    p_values = known.p_values(known.surprises(name, (scores + company).clip(max=scores.max())))[history.spells]
-    marked = np.flatnonzero((p_values <= alpha) & (values >= np.minimum(scores, 2 * scores / 3)[history.spells]))
-    for places in (marked[own] for own in places_by(history.senders[marked])):
+def _alerts_by(name: str, signs: Signs, group: Group) -> Iterator[Alert]:
+    history, p_value = signs.history, rounded(calibration().p_value(group.surprise))
+    members = [group.places[own] for own in places_by(history.senders[group.places])]
+    others = _plain_traits(signs, np.setdiff1d(np.arange(len(history)), group.places)) if name == "poison" else {}
+    for places in members:
         ratio = _median(np.exp(signs.length[places]))
-        reading, surprise = _reading(name, signs, places, ratio), surprises[history.spells[places]].max()
-        evidence: dict[str, JsonValue] = {"sign": reading, "surprise": rounded(surprise), "length_ratio": ratio}
+        reading = _reading(name, signs, places, ratio)
+        evidence: dict[str, JsonValue] = {"sign": reading, "surprise": rounded(group.surprise), "group": len(members)}
+        evidence["length_ratio"] = ratio
         if reading == "copied":
             likest = np.bincount(history.senders[signs.compared["neighbour"][places]]).argmax()
             evidence["like"] = history.clients[likest]
+        if reading in POISONS:
+            evidence |= {trait: [own, others[trait]] for trait, own in _plain_traits(signs, places).items()}
         kind, reason = _READINGS[reading]
         yield Alert(
             client=history.clients[history.senders[places[0]]],
             kind=kind,
             rounds=tuple(np.unique(history.rounds[places]).tolist()),
-            p_value=rounded(p_values[places].min()),
+            p_value=p_value,
             reason=reason,
             evidence=evidence,
         )
+
+
+def _plain_traits(signs: Signs, places: Indices) -> dict[str, float | None]:
+    names, traits = signs.traits
+    return {shown: _median(traits[places, names.index(name)]) for name, shown in _PLAIN.items() if name in names}
 
 
 def _reading(name: str, signs: Signs, places: Indices, ratio: float | None) -> str:
     if name == "inflation":
         return name
     if name == "poison":
-        log_odds = signs.log_odds[places]
-        return "broken" if np.isnan(log_odds).all() else POISONS[np.nansum(log_odds, axis=0).argmax()]
+        is_broken = np.isinf(signs.history.column("norm", places)).all()
+        return "broken" if is_broken else POISONS[signs.log_odds[places].sum(axis=0).argmax()]
     source = SOURCES[int(np.bincount(signs.compared["source"][places]).argmax())]
     return "noise" if source == "empty" and (ratio or 0) > _FAINT else source
 
 
-def _median(values: Numbers) -> float | None:
+def _median(values: Numbers | Vector) -> float | None:
     finite = values[np.isfinite(values)]
     return rounded(float(np.median(finite))) if len(finite) else None

@@ -36,6 +36,7 @@ class History:
         claims: The weight that its sender claimed or, if the log does not say, the one that it got; else NaN.
         spells: The run of its sender's updates that it belongs to. Each is judged alone, so that an old client is
             judged as those in the calibration were, and cannot hide a recent change behind its past.
+        owners: For each spell, its sender.
         previous: The place of its sender's update before it, or -1.
         models: The rows of the stored models.
     """
@@ -60,6 +61,7 @@ class History:
         self.spells: Indices = (parts.cumsum() - parts)[self.senders] + turns * parts[self.senders] // counts[
             self.senders
         ]
+        self.owners = np.repeat(np.arange(len(parts)), parts)
         self.models = np.array([stretch.row for stretch in profiles.stretches], np.int64)
 
     def __len__(self) -> int:

@@ -1,5 +1,7 @@
-"""Weighing an update's traits together. A small network does it, which `benchmarks/calibrate_screen.py` trained."""
+"""Weighing an update's traits together. A small network does it, which `benchmarks/screen_judge.py` trained."""
 
+from functools import cache
+from importlib.resources import files
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,7 +13,8 @@ from flaudit.support.records import Record
 
 POISONS = ("contradiction", "ascent", "oversize", "excursion")
 """What the judge tells from honest work: wrong labels, a flipped sign, a factor, and a backdoor."""
-_REACH = 2.5  # Standard deviations. A federation unlike those in the training counts as one at their edge.
+FILE_NAME = "judge.json"
+_EDGE = 2.5  # Standard deviations. A federation unlike those in the training counts as one at their edge.
 Matrix = tuple[tuple[float, ...], ...]
 
 
@@ -66,7 +69,7 @@ class Judge(Record):
         spread, usual, factor = np.array(list(self.scales.values()), np.float32).T
         spread = spread + np.nan_to_num(contrasts.spread)
         shown = [np.arcsinh(part / spread) for part in (apart, lasting, sudden)]
-        shown.append(0.7 * ((level - usual) * factor).clip(-_REACH, _REACH))
+        shown.append(0.7 * ((level - usual) * factor).clip(-_EDGE, _EDGE))
         shown.append(np.array([4, 8], np.float32) / np.sqrt(sizes) - 2)
         inputs: Vector = np.nan_to_num(np.hstack(shown))
         return inputs
@@ -77,6 +80,12 @@ class Judge(Record):
         logits = (inputs @ hidden[:-1] + hidden[-1]).clip(min=0) @ output[:-1] + output[-1]
         log_odds: Vector = logits[:, 1:] - logits[:, :1]
         return log_odds
+
+
+@cache
+def trained_judge() -> Judge:
+    """Return the package's judge."""
+    return Judge.from_json(files(__package__).joinpath(FILE_NAME).read_bytes())
 
 
 def median_of(values: Vector) -> Vector:

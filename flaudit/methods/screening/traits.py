@@ -116,6 +116,15 @@ def _answers(history: History, pairs: _Pairs) -> Traits:
     return traits
 
 
+def shifts_of(heads: Vector) -> Numbers:
+    """Return how far each of these last layers moves the answers along the features that most of them share."""
+    heads = _centred(heads)
+    rows = unit(heads.reshape(len(heads), -1)).reshape(-1, heads.shape[2])
+    common = np.linalg.eigh(rows.T @ rows)[1][:, -1]
+    shifts: Numbers = np.linalg.norm((heads @ common).astype(np.float64), axis=1)
+    return shifts
+
+
 def _inputs(history: History, pairs: _Pairs) -> Traits:
     """A trigger is one input that honest updates seldom hold, and that comes back in an accomplice's."""
     mixes = history.column("inputs", pairs.places).astype(np.float32)
