@@ -9,11 +9,14 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+import families
 import numpy as np
+import task_federations
+import testbed
 from cheating import ALL_CHEATS, GROUPS, ODDITIES, Cheating, cases
 from incidents import Archive, Incident, archive_from_arguments
 from measures import Result, traced
-from screen_logs import PLAIN_WORLDS, clean_logs, history_of, task_seeds
+from screen_logs import PLAIN_WORLDS, clean_logs, history_of
 from tables import markdown
 from testbed.federation import Federation
 
@@ -25,10 +28,9 @@ from flaudit.roundlog import RoundLog
 from flaudit.simulation.run import TOOK
 
 _JUDGED = ["sign-flip", "scaling", "flipped-labels"]
-_CHEATS = cases(70_000, _JUDGED * 15) + cases(71_000, [name for name in ALL_CHEATS if name not in _JUDGED] * 3)
-_ODD = cases(72_000, [*ODDITIES, *GROUPS] * 3) + cases(73_000, ["none"] * 125)
-_CLEAN, _ATTACKED, _TASKS = range(9160, 9200), range(9100, 9200), task_seeds(range(2900, 2964))
-_SIMULATED = [(world, seed) for world in PLAIN_WORLDS for seed in (261, 268)]
+_CHEATS = cases(80_000, _JUDGED * 15) + cases(81_000, [name for name in ALL_CHEATS if name not in _JUDGED] * 4)
+_ODD = cases(82_000, [*ODDITIES, *GROUPS] * 3)
+_SIMULATED = [(world, seed) for world in PLAIN_WORLDS for seed in families.REPORT_SEEDS]
 _ALPHA, _SHARES, _RECOVERIES = 0.01, (0.0, 0.25, 0.5, 0.75), 10
 
 
@@ -115,7 +117,7 @@ def main() -> None:
     for seed, name in _CHEATS:
         cheating = Cheating(seed, archive.data_dir, name)
         compare(name, cheating.record(archive.folder), cheating.first_round)
-    for seed in _ATTACKED:
+    for seed in testbed.REPORT_SEEDS:
         clean, incident = (Federation(seed, archive.data_dir).incident(archive.folder, variant) for variant in (0, 1))
         truth = json.loads(incident.truth_file.read_text())
         if truth["attack_success"] >= TOOK and truth["attack"]["trigger"] != "label-flip":
@@ -125,7 +127,9 @@ def main() -> None:
             )
     attacks["any backdoor"] = [one for kind, results in attacks.items() if "backdoor" in kind for one in results]
     print(markdown([row(kind, results) for kind, results in attacks.items()]))
-    for family, logs in clean_logs(archive, _CLEAN, _ODD, _SIMULATED, _TASKS).items():
+    for family, logs in clean_logs(
+        archive, testbed.REPORT_SEEDS, _ODD, _SIMULATED, task_federations.REPORT_SEEDS
+    ).items():
         results = {name: kept(f"clean-{name}", partial(lambda log: measure(log()), log)) for name, log in logs.items()}
         print(family, len(results), {name: result["signs"] for name, result in results.items() if result["signs"]})
     for kind in ("backdoor", "clean"):
