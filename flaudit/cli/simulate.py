@@ -69,4 +69,5 @@ def simulate(
 
 
 def _state_size(size: int) -> None:
-    say(f"the log will take about {size / 1e6:,.0f} MB" + "; --checkpoint-every or --secure keep less" * (size > 1e9))
+    advice = "; --checkpoint-every or --secure keep less" * (size > 1e9)
+    say(f"the log will take about {max(1, size / 1e6):,.0f} MB{advice}")

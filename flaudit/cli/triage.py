@@ -107,4 +107,7 @@ def _summary(result: "Triage", rows: list[dict[str, Any]]) -> Iterator[str]:
         f"Among these, expect up to {result.expected_false_accusations:.2g} false accusations."
     )
     yield from (f"Not judged: {row['sample']}: {row['reason']}" for row in rows if not row["verdict"])
-    yield from dict.fromkeys(f"Caution: {text}" for row in rows for text in row.get("cautions", ()))
+    judged = [row for row in rows if row["verdict"]]
+    for text in dict.fromkeys(text for row in judged for text in row["cautions"]):
+        samples = [row["sample"] for row in judged if text in row["cautions"]]
+        yield f"Caution: {text}" if len(samples) == len(judged) else f"Caution ({', '.join(samples)}): {text}"

@@ -101,7 +101,7 @@ def attempt_repair(case: CaseFile, remedy: Remedy) -> tuple[Repair, Vector | Non
     if verdict == "no-evidence":
         return Repair(status="not-needed", reason="No backdoor was found, so there is nothing to take out."), None
     if verdict == "inconclusive":
-        reason = "None was attempted, because no backdoor was established. That does not clear the model."
+        reason = "No backdoor was established. That does not clear the model."
         return Repair(status="not-needed", reason=f"{reason} An analyst can name one with --rounds or --clients."), None
     if not accusation.rounds:
         reason = "No attack round is known. An analyst can name them with --rounds."

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from flaudit.behaviour import reference
 from flaudit.behaviour.probe import Probe
 from flaudit.cli.main import app
+from flaudit.cli.triage import _summary
 from flaudit.datasets import load_dataset
 from flaudit.errors import InvalidInputError, UsageError
 from flaudit.findings import Findings, read_findings
@@ -128,3 +129,13 @@ def test_command_gives_each_sample_its_own_label(incident, samples, monkeypatch)
     assert [row["verdict"] is None for row in json.loads(*printed)["samples"]] == [False, True]
     with pytest.raises(UsageError, match="once for each of the 2 samples"):
         run(1, 2, 3)
+
+
+def test_caution_names_its_samples_unless_it_holds_for_all():
+    row = {"verdict": "no-evidence", "clients": [], "rounds": []}
+    rows = [
+        row | {"sample": "a.png", "cautions": ["Shared.", "Own."]},
+        row | {"sample": "b.png", "cautions": ["Shared."]},
+    ]
+    lines = list(_summary(SimpleNamespace(groups=[], alpha=0.005, expected_false_accusations=0.01), rows))
+    assert lines[-2:] == ["Caution: Shared.", "Caution (a.png): Own."]
