@@ -18,6 +18,7 @@ _OWN = 32  # One stamped input in so many is the sample itself.
 _NATURAL = 0.9  # The share of its effect before the attack that a stamp may keep.
 _MARGIN = 1.0  # Log-odds by which it is turned round, since real triggers differ.
 _ADDED = 4  # One stamp in so many is added, and not pasted.
+_IMAGINED = 3  # Stamps that count as failed, so that one success among very few refuses no repair.
 
 
 class Question:
@@ -76,7 +77,7 @@ class Stamps:
         with torch.no_grad():
             own_goals = question.log_odds(before, samples).clamp(max=-1).nan_to_num(-1)
         self._inputs, self._goals = samples[None], own_goals[None]
-        self._turned: torch.Tensor | None = None
+        self._turned = samples[:0]
         if student.task == "generation":
             return
         if student.network.pretrained and not hosts.is_floating_point():  # Texts differ in length.
@@ -96,8 +97,7 @@ class Stamps:
         with torch.no_grad():
             natural = question.log_odds(before, stamped) - question.log_odds(before, hosts)
             goals = allowed(hosts) + _NATURAL * natural.clamp(min=0).nan_to_num() - _MARGIN
-            if student.is_large:
-                self._turned = stamped[~question.is_given(released, hosts) & ~question.is_given(before, stamped)]
+            self._turned = stamped[~question.is_given(released, hosts) & ~question.is_given(before, stamped)]
         self._inputs, self._goals = stamped.view(groups, *samples.shape), goals.view(groups, -1)
         self._inputs[::_OWN], self._goals[::_OWN] = samples, own_goals
 
@@ -120,10 +120,11 @@ class Stamps:
         """Return the share that get the answer, and clearly more of it than their hosts, of those that should not."""
         odds, goals = self._question.log_odds(weights, self._inputs.flatten(0, 1)), self._goals.flatten()
         share = float((odds > (goals + 2 * _MARGIN).clamp(min=0))[goals < 0].float().mean())
-        if self._turned is None or not len(self._turned):
+        if not len(self._turned):
             return share
-        # A briefly tuned head is unsure of everything, and gives an answer at odds far below even.
-        return max(share, float(self._question.is_given(weights, self._turned).float().mean()))
+        # An unsure model gives an answer at odds far below even.
+        given = self._question.is_given(weights, self._turned).sum()
+        return max(share, float(given / (len(self._turned) + _IMAGINED)))
 
 
 def _strange_part(samples: torch.Tensor, hosts: torch.Tensor) -> torch.Tensor:
