@@ -31,14 +31,19 @@ def recorded_doubts(log: RoundLog, released: int) -> Iterator[Skipped]:
             yield Skipped(reason=reason, detail=f"The client {deed}.", round=number, client=client)
 
 
+def non_finite_update(number: int, client: str) -> Skipped:
+    """Return the record of an update that cannot be measured."""
+    detail = "The update is enormous or not finite."
+    return Skipped(reason="non-finite-update", detail=detail, round=number, client=client)
+
+
 def unjudged(scan: Scan) -> Iterator[Skipped]:
     """Yield a record for each update and step that the log holds, or lacks, and that no method can judge."""
     is_odd = ~scan.is_measurable | (scan.rows["norm"] == 0)
     is_odd[[0, *(stretch.row for stretch in scan.stretches)]] = False
     for row, number, _, sender in map(scan.update, is_odd.nonzero()[0].tolist()):
         if not scan.is_measurable[row]:
-            detail = "The update is enormous or not finite."
-            yield Skipped(reason="non-finite-update", detail=detail, round=number, client=sender.client)
+            yield non_finite_update(number, sender.client)
         else:
             yield Skipped(
                 reason="zero-update", detail="The update changes no parameter.", round=number, client=sender.client

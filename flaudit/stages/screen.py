@@ -15,6 +15,7 @@ from flaudit.methods.screening.history import History
 from flaudit.methods.screening.settings import SCOPE, Screening
 from flaudit.roundlog import RoundLog
 from flaudit.scan.profiles import profiles_of
+from flaudit.stages.doubts import non_finite_update
 from flaudit.support.outputs import check_outputs, publishing, withdraw
 from flaudit.support.wording import counted
 
@@ -61,8 +62,10 @@ def screen(
             from flaudit.methods.screening.rivals import rival_alerts  # Deferred: SciPy loads slowly.
 
             params["attackers"] = settings.attackers
-            results = [*rival_alerts(settings.method, history, settings.attackers)]
-        return Findings.about(Path(log_path), log.digest).then("screen", params, [*results, *_limits(log)])
+            alerts = [*rival_alerts(settings.method, history, settings.attackers)]
+            results = [*alerts]
+        results += [*_unjudged(history, alerts), *_limits(log)]
+        return Findings.about(Path(log_path), log.digest).then("screen", params, results)
 
 
 def _with_trigger(history: History, alerts: list[Alert], sample: Path) -> list[Finding]:
@@ -88,11 +91,24 @@ def _with_trigger(history: History, alerts: list[Alert], sample: Path) -> list[F
     return [*aimed, Caution(text=text)]
 
 
+def _unjudged(history: History, alerts: list[Alert]) -> Iterator[Finding]:
+    """An update that is not finite raises no alert if its peers' are not either, as after a run has diverged."""
+    named = {(alert.client, number) for alert in alerts for number in alert.rounds}
+    places = np.flatnonzero(np.isinf(history.column("norm")))
+    broken = ((history.clients[history.senders[at]], int(history.rounds[at])) for at in places)
+    unnamed = [update for update in broken if update not in named]
+    for client, number in unnamed:
+        yield non_finite_update(number, client)
+    if unnamed:
+        text = f"The screen could not judge {counted(len(unnamed), 'update')} whose values are enormous or not finite."
+        yield Caution(text=text, forbids_clearing=True)
+
+
 def _limits(log: RoundLog) -> Iterator[Finding]:
     outlines, first, last = log.rounds.outlines, min(log.rounds), max(log.rounds)
     blind = [number for number, outline in outlines.items() if number > first and not outline.has_all_updates]
     for number in blind:
-        yield Skipped(reason="no-updates", detail="Not every update that was aggregated is stored.", round=number)
+        yield Skipped(reason="missing-updates", detail="Not every update of this round is stored.", round=number)
     if count := len(blind) + last - first + 1 - len(outlines):
         text = f"The screen could not see all updates of {counted(count, 'round')}, which the log does not hold."
         yield Caution(text=text, forbids_clearing=True)

@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 from flaudit.errors import InsufficientEvidenceError, RuleError, UsageError
-from flaudit.findings.schema import Alert, Caution, Verdict
+from flaudit.findings import read_findings
+from flaudit.findings.omissions import omissions_of
+from flaudit.findings.schema import Alert, Caution, Skipped, Verdict
 from flaudit.methods.screening import history, traits
 from flaudit.methods.screening.alerts import is_untargeted
 from flaudit.methods.screening.history import History
@@ -160,7 +162,21 @@ def test_update_that_is_not_finite_is_an_alert(run, tmp_path):
     log = rewritten(
         run("none")[0], tmp_path / "log", lambda number, at, sent: sent * (np.nan if (number, at) == (4, 2) else 1)
     )
-    assert [(alert.client, alert.kind, alert.rounds) for alert in screen(log).of(Alert)] == [("2", "harmful", (4,))]
+    findings = screen(log)
+    (alert,) = findings.of(Alert)
+    assert (alert.client, alert.kind, alert.rounds, alert.evidence["length_ratio"]) == ("2", "harmful", (4,), None)
+    assert not findings.of(Skipped)
+
+
+def test_zero_update_has_no_length(run):
+    assert {alert.evidence["length_ratio"] for alert in screen(run("free-rider-zero")[0]).of(Alert)} == {0}
+
+
+def test_run_that_diverged_does_not_pass_the_gate(run, shell, tmp_path):
+    rewritten(run("none")[0], tmp_path / "log", lambda number, at, sent: sent * (np.nan if number > 8 else 1))
+    shell("flaudit screen log --fail-on-findings > screen.jsonl", status=4)
+    (omission,) = omissions_of(read_findings(tmp_path / "screen.jsonl"))
+    assert (omission.reason, omission.rounds, omission.count) == ("non-finite-update", {9, 10}, 20)
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,8 @@ def _alerts_by(name: str, signs: Signs, group: Group) -> Iterator[Alert]:
     members = [group.places[own] for own in places_by(history.senders[group.places])]
     others = _plain_traits(signs, np.setdiff1d(np.arange(len(history)), group.places)) if name == "poison" else {}
     for places in members:
-        ratio = _median(np.exp(signs.length[places]))
+        norms = history.column("norm", places)  # `length` is cut off, so it gives zero and infinity a ratio too.
+        ratio = _median(np.exp(signs.length[places]) * (norms > 0) / np.isfinite(norms))
         reading = _reading(name, signs, places, ratio)
         evidence: dict[str, JsonValue] = {"sign": reading, "surprise": rounded(group.surprise), "group": len(members)}
         evidence["length_ratio"] = ratio
