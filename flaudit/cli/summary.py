@@ -131,17 +131,16 @@ def _numbers(judged: ClientFinding) -> tuple[str, str]:
 
 
 def _conclusions(findings: Findings, naming: Naming) -> Iterator[str]:
-    outcome = outcome_of(findings)
+    outcome, clients = outcome_of(findings), defaultdict(list)
+    for alert in naming.alerts(findings.each(Alert))[:MAX_ROWS]:
+        clients[lead_of(alert)].append(alert.client)
+    yield from (f"{', '.join(alike)}: {lead}" for lead, alike in clients.items())
     if (verdict := findings.verdict) is not None:
         rarity = as_strong(verdict.evidence.get("p_value"), has_controls="controls" in verdict.evidence)
         yield f"Verdict: {_VERDICTS[outcome]}. {verdict.reason} {rarity}"
     elif findings.step("detect-rounds") is not None:
         yield "This method flags some rounds of any log. Run flaudit attribute for a verdict."
     elif outcome in ("leads", "quiet"):
-        clients = defaultdict(list)
-        for alert in naming.alerts(findings.each(Alert))[:MAX_ROWS]:
-            clients[lead_of(alert)].append(alert.client)
-        yield from (f"{', '.join(alike)}: {lead}" for lead, alike in clients.items())
         yield f"{HEADLINES[outcome]}."
     yield from (f"Caution: {caution}" for caution in cautions_of(findings))
     for erasure in findings.of(Erasure):

@@ -8,7 +8,7 @@ from flaudit.compliance.dates import Period
 from flaudit.report.content import Report
 from flaudit.report.legal import concerned
 from flaudit.report.opening import actions, summary_of
-from flaudit.report.outcome import HEADLINES, lead_of
+from flaudit.report.outcome import HEADLINES, group_of, lead_of
 
 Event = dict[str, object]
 
@@ -37,7 +37,7 @@ def ocsf_events(report: Report) -> Iterator[Event]:
         if incident.outcome in _ATTACKS:
             info["attacks"] = [_ATTACKS[incident.outcome]]
         subject = " ".join(["verdict", *(f"{sample.sha256} {sample.released}" for sample in incident.samples)])
-        facts = {
+        facts: Event = {
             "verdict": incident.verdict,
             "outcome": incident.outcome,
             "named_by_analyst": incident.named_by_analyst,
@@ -52,9 +52,10 @@ def ocsf_events(report: Report) -> Iterator[Event]:
         yield _event(report, _DETECTION, _INFORMATIONAL, "screen", info)
     for alert in incident.alerts:
         info = {"title": f"A lead from a screen, not an accusation: {alert.kind}", "desc": lead_of(alert)}
+        facts = {"kind": alert.kind, "p_value": alert.p_value, "group": group_of(alert)}
         yield _event(report, _DETECTION, _LOW, f"alert {alert.kind} {alert.client}", info) | {
             "resources": _resources([(alert.client, list(alert.rounds))]),
-            "unmapped": {"kind": alert.kind, "p_value": alert.p_value, "edited": incident.is_edited},
+            "unmapped": facts | {"edited": incident.is_edited},
         }
     yield from (_compliance(report, result) for result in report.checks)
 

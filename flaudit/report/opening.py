@@ -13,6 +13,7 @@ from flaudit.report.outcome import (
     MAX_ROWS,
     as_strong,
     expected_loss,
+    group_of,
     how_often,
     lead_of,
     plain_score,
@@ -127,13 +128,17 @@ def alerts_table(alerts: Sequence[Alert], limit: int) -> Iterator[Block]:
             Cell(alert.client, style="strong"),
             Cell(alert.kind, [lead_of(alert)]),
             spans(alert.rounds, MAX_NAMES),
-            _sureness(alert.p_value, "simulated honest logs raised an alert this strong"),
+            _sureness(alert.p_value, f"simulated honest logs had a lead as strong as this {_subject(alert)}'s"),
         ]
         for alert in alerts[:limit]
     ]
     yield Table({"Client": 12, "Lead": 42, "Rounds": 16, "How rare": 30}, rows)
     if alerts[limit:]:
         yield Paragraph(f"{len(alerts) - limit:,} more are in the JSON report.", "note")
+
+
+def _subject(alert: Alert) -> str:
+    return "group" if group_of(alert) > 1 else "client"
 
 
 def _question(incident: Incident, shown: Sequence[Block]) -> Iterator[Block]:

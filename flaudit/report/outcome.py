@@ -65,11 +65,16 @@ def cautions_of(findings: Findings) -> list[str]:
     return unlisted_cautions(findings) if findings.verdict else [caution.text for caution in findings.each(Caution)]
 
 
+def group_of(alert: Alert) -> int:
+    """Return how many clients an alert's p-value is about."""
+    return group if isinstance(group := alert.evidence.get("group"), int) else 1
+
+
 def lead_of(alert: Alert) -> str:
     """Return an alert's evidence in words, with the client that it resembles and whom its p-value is about."""
-    like, group = alert.evidence.get("like"), alert.evidence.get("group")
+    like, group = alert.evidence.get("like"), group_of(alert)
     sentences = [alert.reason, *[f"The closest is {like}."] * bool(like)]
-    if isinstance(group, int) and group > 1:
+    if group > 1:
         sentences.append(f"The p-value is that of {group:,} clients who stood out together, and not of each.")
     return " ".join(sentences)
 

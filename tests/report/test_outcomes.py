@@ -127,11 +127,13 @@ def test_alerts_are_leads(blank):
     assert b"partner-x" not in written.raw
 
 
-@pytest.mark.parametrize("group", [1, 3])
-def test_groups_p_value_is_not_passed_off_as_each_clients(blank, group):
+@pytest.mark.parametrize(("group", "is_traced"), [(1, False), (3, False), (3, True)])
+def test_groups_p_value_is_not_passed_off_as_each_clients(blank, case, group, is_traced):
     alert = Alert(client="17", kind="harmful", rounds=[6], p_value=0.001, evidence={"group": group})
-    texts = told(blank.then("screen", {}, [alert]))
+    texts = told((read_findings(case / "findings.jsonl") if is_traced else blank).then("screen", {}, [alert]))
     assert {"clients who stood out together" in text for text in texts} == {group > 1}
+    assert ("as strong as this group" in texts[1]) == (group > 1)
+    assert json.loads(texts[2])[-1]["unmapped"]["group"] == group
     assert "An honest client can raise the same alert" in texts[1].partition("## Evidence")[0]
 
 

@@ -203,7 +203,9 @@ def test_judge_was_trained_on_the_traits_that_are_measured(run):
 @pytest.mark.parametrize("method", RIVALS)
 def test_each_rival_names_as_many_as_it_is_told(run, method):
     log, attackers = run("min-max" if method == "foolsgold" else "noise")
-    assert named(screen(log, Screening(method=method, attackers=3))) == {(client, "outlier") for client in attackers}
+    findings = screen(log, Screening(method=method, attackers=3))
+    assert named(findings) == {(client, "outlier") for client in attackers}
+    assert all("among the 3 oddest" in alert.reason for alert in findings.of(Alert))
 
 
 def test_structure_is_blind_to_noise_of_any_variances():

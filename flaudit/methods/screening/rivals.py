@@ -129,12 +129,13 @@ def rival_alerts(method: str, history: History, attackers: int | None) -> Iterat
     mean_ranks, shares = (
         np.bincount(history.senders, values) / np.bincount(history.senders) for values in (ranks, flags)
     )
+    verb = f"ranks it among the {attackers:,} oddest, and flags" if attackers else "flags"
     for sender in np.argsort(-mean_ranks, kind="stable")[:attackers] if attackers else np.flatnonzero(shares > 0.5):
         yield Alert(
             client=history.clients[sender],
             kind="outlier",
             rounds=tuple(np.unique(history.rounds[flags & (history.senders == sender)]).tolist()),
-            reason=f"The filter flags {shares[sender]:.0%} of its updates. It flags honest clients too.",
+            reason=f"The filter {verb} {shares[sender]:.0%} of its updates. It flags honest clients too.",
             evidence={"flagged_share": rounded(shares[sender]), "mean_rank": rounded(mean_ranks[sender])},
         )
 
