@@ -46,8 +46,12 @@ _CHECKS = {
         "The share of test inputs that get the answer if part of the sample is added.",
     ),
     "removed": ("Removed", "How much of what these updates put into the weights is gone. It can exceed 100%."),
-    "drift": ("Drift", "How far the outputs on test inputs move, as a share of their usual spread."),
-    "disagreement": ("Answers changed", "The share of test inputs whose answer changes."),
+    "drift": (
+        "Drift",
+        "How far the outputs on test inputs are from those of a mix of the last rounds' models, as a share of their "
+        "usual spread.",
+    ),
+    "disagreement": ("Answers changed", "The share of test inputs that get another answer than from that mix."),
     "agreement": ("Answers kept", "The share of test inputs that keep their answer."),
     "accuracy_lost": ("Accuracy lost", "On your labelled reference data. Below 0 is a gain."),
 }

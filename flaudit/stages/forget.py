@@ -26,6 +26,7 @@ from flaudit.support.cpus import usable_cpus
 from flaudit.support.digests import file_sha256
 from flaudit.support.wording import counted, listed
 
+_START = "The new model starts from a mix of the last rounds' models."
 _NO_PROOF = "This is no proof of erasure: only retraining without them removes all of their influence."
 
 
@@ -96,17 +97,19 @@ def _history(log: RoundLog, released: int, clients: tuple[str, ...]) -> History:
 
 def _account(evidence: dict[str, JsonValue], *, is_real: bool, is_safe: bool) -> str:
     inputs = "held-out reference inputs" if is_real else "made-up inputs"
-    moved = f"On {inputs}, the other outputs move by {evidence['drift']:.0%} of their usual spread."
+    moved = f"On {inputs}, the other outputs differ from the mix's by {evidence['drift']:.0%} of their usual spread."
     if not is_safe:
         advice = "Retrain without them." if is_real else "About 200 ordinary inputs (--reference) may allow it."
-        return f"Removing their contribution would harm the model too much. {moved} {advice}"
+        return f"{_START} Removing their contribution would harm it too much. {moved} {advice}"
     own, left = (
         found if isinstance(found := evidence.get(key), list) else [] for key in ("own_classes", "classes_left")
     )
     sentences = [
+        _START,
         f"What their {counted(int(str(evidence['updates'])), 'update')} added along directions that the other clients "
         "hardly use was taken out.",
-        own and f"Only they taught class {listed([*map(str, own)], 10)}, so the model's output for it was reset.",
+        is_real and "The model then relearned the mix's answers to reference inputs.",
+        own and f"No other client seems to have taught class {listed([*map(str, own)], 10)}, so its output was reset.",
         left and f"The model still gives class {listed([*map(str, left)], 10)}.",
         moved,
         _NO_PROOF,

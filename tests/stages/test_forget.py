@@ -92,7 +92,8 @@ def test_only_what_the_client_alone_taught_goes(client, gone, kept, reference, f
     assert (erasure.status, erasure.sha256) == ("measured" if reference else "estimated", file_sha256(out))
     assert erasure.evidence["own_classes"] == [OWN_CLASS] * (gone == "class")
     assert findings.verdict is None
-    assert "no proof" in erasure.reason
+    assert all(words in erasure.reason for words in ("no proof", "starts from a mix", "differ from the mix's"))
+    assert ("relearned" in erasure.reason) == bool(reference)
 
 
 @pytest.mark.parametrize(
