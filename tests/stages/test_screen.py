@@ -12,10 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from flaudit.datasets import load_dataset
 from flaudit.errors import InsufficientEvidenceError, RuleError, UsageError
 from flaudit.findings import read_findings
 from flaudit.findings.omissions import omissions_of
-from flaudit.findings.schema import Alert, Caution, Skipped, Verdict
+from flaudit.findings.schema import Alert, Caution, Repair, Skipped, Verdict
+from flaudit.methods.removal import accusation
 from flaudit.methods.screening import history, traits
 from flaudit.methods.screening.alerts import is_untargeted
 from flaudit.methods.screening.history import History
@@ -30,8 +32,9 @@ from flaudit.scan.rows import parts_of, stretches_of
 from flaudit.simulation.run import simulate
 from flaudit.simulation.settings import Attack, Federation, Server
 from flaudit.stages.attribution import attribute
+from flaudit.stages.repair import repair
 from flaudit.stages.screen import screen
-from flaudit.stages.settings import Inquiry
+from flaudit.stages.settings import Inquiry, Judgement
 
 SILO = {"clients": 10, "rounds": 10, "dirichlet": 1.0}
 
@@ -186,6 +189,18 @@ def test_tells_untargeted_damage_from_what_may_be_a_backdoor(run, attack, expect
     path, attackers = run(attack)
     with RoundLog(path) as log:
         assert is_untargeted(log, dict.fromkeys(attackers, range(6, 11))) == expected
+
+
+def test_untargeted_damage_is_mended_from_the_others_updates(run, tmp_path, monkeypatch):
+    (log, attackers), (inputs, labels) = run("noise"), load_dataset("digits").test
+    np.save(tmp_path / "sample.npy", inputs[:1])
+    np.savez(tmp_path / "clean.npz", x=inputs, y=labels)
+    asked = Inquiry(sample=[tmp_path / "sample.npy"], reference=tmp_path / "clean.npz"), Judgement(clients=[*attackers])
+    (mended,) = repair(log, tmp_path / "mended.pt", *asked).of(Repair)
+    assert (mended.status, mended.evidence["accuracy_lost"] < -0.02) == ("verified", True)
+    monkeypatch.setattr(accusation.History, "read", lambda self, change: np.nan * self.released.numpy())
+    (unchanged,) = repair(log, tmp_path / "unchanged.pt", *asked).of(Repair)
+    assert (unchanged.status, unchanged.path) == ("failed", None)
 
 
 def test_long_log_is_compared_era_by_era(run, monkeypatch):

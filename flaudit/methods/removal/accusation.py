@@ -113,7 +113,7 @@ class History:
         return self._mixed(steps, 0, _LOYALTY)
 
     def settled(self) -> torch.Tensor:
-        """Return the model toward which the others were training in their last rounds, if the log has updates."""
+        """Return the model toward which the others were training in their last rounds, or else `released` itself."""
         updates = (change for change in self.honest if change.position is not None and change.weight > 0)
         steps = []
         for group in [list(group) for _, group in groupby(updates, lambda change: change.round)][-_SETTLING:]:

@@ -59,7 +59,7 @@ def _account(checks: Checks, *, is_real: bool) -> str:
     sentences = [
         "The sample loses its answer" + ("." if checks.trigger_dead else ", but the trigger may keep some pull."),
         f"On {inputs}, the outputs move by {checks.signs.drift:.0%} of their usual spread.",
-        checks.accuracy_lost is not None and f"Accuracy on them changes by {-100 * checks.accuracy_lost:+.1f} points.",
+        checks.accuracy_lost is not None and f"Accuracy on them changes by {-100 * checks.accuracy_lost:+z.1f} points.",
         not checks.behaviour_kept and "That is more harm than the default method would accept.",
         not is_real and "Test the model on real data before release.",
     ]

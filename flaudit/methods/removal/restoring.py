@@ -11,8 +11,12 @@ from flaudit.support.records import rounded
 
 def restored(case: Case, history: History) -> tuple[Repair, Vector | None]:
     """Return the model toward which the other clients were training, unless labelled data shows it to be worse."""
-    weights, data = history.settled().numpy(), case.reference
+    if (settled := history.settled()) is history.released:
+        reason = "The damage has no target, and the other clients' last updates are missing or not finite."
+        return Repair(status="failed", reason=f"{reason} Retrain without these clients."), None
+    weights, data = settled.numpy(), case.reference
     done = "The damage has no target, so the model was rebuilt from the other clients' last updates."
+    done += " That does not make up for the learning that the damage prevented."
     if data is None or data.labels is None:
         reason = f"{done} Only labelled inputs (--reference) can test that; test it on real data before release."
         return Repair(status="unverified", reason=reason), weights
