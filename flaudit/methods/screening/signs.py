@@ -62,7 +62,8 @@ class Signs:
         ratios = (
             values - self._usual(np.where(self.is_trained, values, np.nan), 0.4) for values in (shifts, self.length)
         )
-        return np.nan_to_num(np.fmin(*ratios), posinf=0, neginf=0)
+        reach: Numbers = np.nan_to_num(np.fmin(*ratios), posinf=0, neginf=0)
+        return reach
 
     @cached_property
     def inflation(self) -> Numbers:
@@ -96,7 +97,8 @@ class Signs:
         evidence: Numbers = self.log_odds[:, POISONS.index(poison)] - _DOUBTFUL - 0.4 * self._level
         # Among few classes, a site with more of one class looks much like a site with wrong labels.
         classes = self.history.profiles.rows["head"].shape[1]
-        return evidence - (poison == "contradiction") * 5 * (1 / classes - 0.1)
+        corrected: Numbers = evidence - (poison == "contradiction") * 5 * (1 / classes - 0.1)
+        return corrected
 
     @property
     def shots(self) -> Numbers:
