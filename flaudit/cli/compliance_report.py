@@ -55,5 +55,6 @@ def compliance_report(
         say(f"{HEADLINES[report.incident.outcome]}; {checks}. The report is {output}")
     if fail_on_findings and (verdict == "backdoor" or report.gaps or report.incident.alerts):
         raise typer.Exit(pipe.FLAGGED)
-    if fail_on_findings and verdict == "inconclusive":
+    is_partial_screen = report.incident.outcome == "quiet" and report.incident.unjudged
+    if fail_on_findings and (verdict == "inconclusive" or is_partial_screen):
         raise typer.Exit(InsufficientEvidenceError.exit_status)

@@ -178,6 +178,7 @@ def test_zero_update_has_no_length(run):
 def test_run_that_diverged_does_not_pass_the_gate(run, shell, tmp_path):
     rewritten(run("none")[0], tmp_path / "log", lambda number, at, sent: sent * (np.nan if number > 8 else 1))
     shell("flaudit screen log --fail-on-findings > screen.jsonl", status=4)
+    shell("flaudit compliance-report screen.jsonl -o screen.md --fail-on-findings", status=4)
     (omission,) = omissions_of(read_findings(tmp_path / "screen.jsonl"))
     assert (omission.reason, omission.rounds, omission.count) == ("non-finite-update", {9, 10}, 20)
 
