@@ -1,33 +1,45 @@
 """The repair of damage that has no target. Nothing was planted, and the released model is no teacher."""
 
-import numpy as np
+import torch
 
 from flaudit.aggregation import Vector
 from flaudit.findings.schema import Repair
 from flaudit.methods.interface import Case
 from flaudit.methods.removal.accusation import History
+from flaudit.methods.removal.checks import split
+from flaudit.methods.removal.distillation import Lesson, Student
 from flaudit.support.records import rounded
+
+_LEAD, _RATE = 4.0, 0.3
+"""How many logits a label is taught to gain, and the size of a step."""
 
 
 def restored(case: Case, history: History) -> tuple[Repair, Vector | None]:
-    """Return the model toward which the other clients were training, unless labelled data shows it to be worse."""
+    """Return the model toward which the other clients were training, after it has learned any labelled data."""
     if (settled := history.settled()) is history.released:
         reason = "The damage has no target, and the other clients' last updates are missing or not finite."
         return Repair(status="failed", reason=f"{reason} Retrain without these clients."), None
-    weights, data = settled.numpy(), case.reference
-    done = "The damage has no target, so the model was rebuilt from the other clients' last updates."
-    done += " That does not make up for the learning that the damage prevented."
-    if data is None or data.labels is None:
-        reason = f"{done} Only labelled inputs (--reference) can test that; test it on real data before release."
-        return Repair(status="unverified", reason=reason), weights
+    done = "The damage has no target, so the model was rebuilt from the other clients' last updates"
+    if (data := case.reference) is None or data.labels is None:
+        reason = (
+            f"{done}. That does not make up for the learning that the damage prevented. Labelled inputs (--reference) "
+            "would make up for some, and test the result. Test it on real data before release."
+        )
+        return Repair(status="unverified", reason=reason), settled.numpy()
+    (tuning, testing), student = split(data), Student(case.probe.network, case.probe.task, data.inputs, settled)
+    answers = student.answer(settled, tuning.inputs)
+    answers += _LEAD * torch.nn.functional.one_hot(data.labels[: len(answers)], answers.shape[1])
+    taught = Lesson(student, tuning.inputs, answers).distil(history, settled, _RATE, is_aimed=False)
     was, now = (
-        float(np.mean(case.probe.network.evaluate(model, data.inputs.numpy()).argmax(axis=1) == data.labels.numpy()))
-        for model in (history.released.numpy(), weights)
+        float((student.answer(model, testing.inputs).argmax(dim=1) == testing.labels).float().mean())
+        for model in (history.released, taught)
     )
-    reason, is_kept = f"{done} Accuracy on the reference data goes from {was:.1%} to {now:.1%}.", now >= was - 0.01
+    reason = f"{done}, and trained on three quarters of the reference data."
+    reason += f" Accuracy on the rest goes from {was:.1%} to {now:.1%}."
+    is_kept = now >= was - 0.01 - 1 / len(testing.inputs) and bool(taught.isfinite().all())
     record = Repair(
         status="verified" if is_kept else "failed",
         reason=reason if is_kept else f"{reason} Retrain without these clients.",
         evidence={"accuracy_lost": rounded(was - now)},
     )
-    return record, weights if is_kept else None
+    return record, taught.numpy() if is_kept else None
