@@ -25,7 +25,6 @@ _TAINTED = 0.5  # An input that the accused moved this much, against the samples
 _AS_GOOD = 1.5  # A model with so many times the released one's regret is no worse: the teacher favours the latter.
 _ENTANGLED = 0.04  # The disturbance from which what was planted is all mixed up with ordinary work.
 _UNFITTED = 0.6  # A drift beyond those of the repairs that the interval was fitted on.
-_UNLIKELY = -3.0  # Log-odds.
 _MIXTURES, _STAMPS = 400, 384
 
 
@@ -141,12 +140,8 @@ class Checker:
     def _lowered(
         self, read: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], inputs: torch.Tensor
     ) -> torch.Tensor:
-        """Return the lower of the teacher's reading and the cleaner model's.
-
-        An unlikely answer loses all that it gained in the attack. That changes no choice, but it does a ranking.
-        """
-        now, cleaner, then = (read(model, inputs) for model in (self.teacher, self.cleaner, self.history.before))
-        return now.fmin(then.where(now < _UNLIKELY, cleaner))
+        """Return the teacher's reading, without what it has gained since the attack began."""
+        return read(self.teacher, inputs).fmin(read(self.history.before, inputs))
 
     @torch.no_grad()
     def _untainted(self, inputs: torch.Tensor) -> torch.Tensor:
