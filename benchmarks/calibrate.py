@@ -109,17 +109,17 @@ def fit(tuning: Sequence[Example], held_out: Sequence[Example]) -> Scale:
         formula.model_copy(update={"dating": tuple(np.round(rule, 2).tolist())}) for rule in product(*_DATING_GRID)
     ]
     formula = max(rules, key=lambda rule: sum(round_f1(rule, example) for example in strong if example.rounds))
-    return scale_of(formula.model_copy(update={"accomplice": _accomplice_factor(formula, strong, bar)}), held_out)
+    return scale_of(formula.model_copy(update={"accomplice": _accomplice_factor(formula, strong)}), held_out)
 
 
-def _accomplice_factor(formula: Formula, examples: Sequence[Example], bar: float) -> float:
-    """Return the factor at which the first bystander would be named."""
+def _accomplice_factor(formula: Formula, examples: Sequence[Example]) -> float:
+    """Return the factor at which the first bystander reaches the ceiling. That leaves a margin for other models."""
     rule, highest = formula.model_copy(update={"accomplice": _UNCAPPED}), 0.0
     for example in examples:
         scores = rule.scores(example.measured)
         if example.attackers[scores.argmax()]:
             highest = max(highest, scores[~example.attackers].max(initial=0))
-    return float(f"{_UNCAPPED * bar / highest:.2g}") if highest else 1.0
+    return float(f"{_UNCAPPED * formula.ceiling / highest:.2g}") if highest else 1.0
 
 
 def round_f1(formula: Formula, example: Example) -> float:

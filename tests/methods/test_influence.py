@@ -247,6 +247,15 @@ def test_attacker_who_joins_when_little_is_left_to_teach_is_found_by_resemblance
     assert accused(measurements(late_resemblance=0.1)) == {ATTACKER}
 
 
+def test_bystander_is_not_accused_for_the_leaders_rise_and_a_likeness_alone():
+    measured = measurements()
+    beside = (measured.senders == OTHER) & np.isin(measured.rounds, [14, 17])
+    measured.influence[beside], measured.resemblance[beside] = 0.8, 100
+    measured.log_odds[14:] = 15
+    assert measured.factors["standing"][OTHER] < 6
+    assert accused(measured) == {ATTACKER}
+
+
 def test_faint_echo_of_an_enormous_attack_accuses_nobody():
     measured = measurements(late_resemblance=60)
     is_shot = measured.resemblance * measured.lengths > 99

@@ -14,7 +14,7 @@ from flaudit.methods.influence.statistic import Measurements
 from flaudit.scan.changes import Mask, Numbers
 from flaudit.support.records import Record
 
-METHOD = 6
+METHOD = 7
 """Raise it whenever the scan or the statistic changes its numbers."""
 MAX_ALPHA = 0.1
 FILE_NAME = "calibration.json"
@@ -42,9 +42,11 @@ class Formula(Record):
 
         Beside a real attack the question is only who shares in it. Honest clients react to an attack too, so the
         others must resemble the leader. That also finds those who joined when there was little left to teach.
+        The rise may be the leader's work, and the likeness that of honest data, so the two never outweigh the standing.
         """
-        strengths = self.strengths(measured)
-        top, beside = strengths.max(), self.accomplice * strengths * np.sqrt(measured.resemblances)
+        strengths, rise = self.strengths(measured), measured.factors["rise"] ** self.exponents["rise"]
+        borrowed = np.minimum(rise * np.sqrt(measured.resemblances), measured.factors["standing"])
+        top, beside = strengths.max(), self.accomplice * strengths / rise * borrowed
         limit = min(top, self.ceiling) if measured.is_sole_source(int(strengths.argmax())) else top
         scores: Numbers = np.where(strengths == top, limit, beside.clip(max=top) * (limit / top))
         return scores
