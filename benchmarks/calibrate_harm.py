@@ -14,7 +14,7 @@ from sklearn.linear_model import QuantileRegressor
 
 from flaudit.methods.removal.harm import COEFFICIENTS, plain_loss, terms
 
-SEEDS, ENDS = range(6000, 6130), (0.04, 0.96)
+SEEDS, ENDS = [*range(6000, 6130), *range(12000, 12200)], (0.04, 0.96)
 """The ends lie a little further out than 5% and 95%, since a fit flatters the cases that it has seen."""
 
 

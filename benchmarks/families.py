@@ -13,7 +13,7 @@ SETUPS = [
     ("mnist", "cnn"),
 ]
 """Data sets and models. A family that names neither takes them in turn, by seed."""
-REPORT_SEEDS = [275]
+REPORT_SEEDS = [276]
 """It takes the digits. Seeds below 247 were seen while the method was designed."""
 
 

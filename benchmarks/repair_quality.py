@@ -1,12 +1,13 @@
 """Repairs of the test bed's attacks from one sample, with the true attackers given. A rerun resumes.
 
-python benchmarks/repair_quality.py --data-dir DIR --cache DIR [--families | --tasks]
+python benchmarks/repair_quality.py --data-dir DIR --cache DIR [--families | --tasks | --untargeted]
 
 Each seed gives its first attack that took. With --families, it gives one of each of the simulator's families.
-With --tasks, it gives a federation of another task.
+With --tasks, it gives a federation of another task. With --untargeted, cheats do damage that has no target.
 """
 
 import argparse
+import json
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -16,10 +17,11 @@ from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
+import families
 import numpy as np
 import task_federations
 import torch
-from families import FAMILIES
+from cheating import Cheating, cases
 from incidents import Archive, Incident, archive_from_arguments
 from measures import Result
 from scipy.stats import spearmanr
@@ -36,10 +38,11 @@ from flaudit.evaluation import performance
 from flaudit.evaluation.tasks import task_of
 from flaudit.methods.catalogue import REPAIRERS, load
 from flaudit.methods.interface import Candidate
-from flaudit.methods.removal.accusation import Accusation
+from flaudit.methods.removal.accusation import Accusation, History
 from flaudit.methods.removal.candidates import distilled
 from flaudit.methods.removal.checks import Checker
 from flaudit.methods.removal.choice import choose
+from flaudit.methods.removal.restoring import restored
 from flaudit.model.network import Network
 from flaudit.roundlog import RoundLog, State
 from flaudit.simulation.run import TOOK
@@ -48,7 +51,6 @@ from flaudit.stages.settings import Inquiry, Remedy
 
 REFERENCE_INPUTS, LATER_ROUNDS, CONTINUED = 200, 10, 6
 """Training goes on after the repair for one seed in `CONTINUED`."""
-FAMILY_SEEDS = [240]
 OURS = {"default": False, "default, with reference": True}
 _RIVALS = {
     "rollback": Remedy(method="rollback"),
@@ -57,6 +59,7 @@ _RIVALS = {
     "fast-fedul, skew -0.3": Remedy(method="fast-fedul", skew=-0.3),
     "distil, with reference": Remedy(method="distil"),
 }
+_DAMAGE = cases(86_000, ["sign-flip", "noise", "flipped-labels", "ipm", "alie", "min-max", "fang-trimmed-mean"] * 8)
 
 
 class Trial(Federation):
@@ -65,7 +68,13 @@ class Trial(Federation):
     @property
     def reference(self) -> ReferenceData:
         """Unlabelled inputs that no client holds, and that are not among the test inputs."""
-        return ReferenceData(self._scaled(self._data["pretraining"][0][:REFERENCE_INPUTS]), None)
+        return ReferenceData(self.labelled.inputs, None)
+
+    @property
+    def labelled(self) -> ReferenceData:
+        """The same with their labels."""
+        inputs, labels = (part[:REFERENCE_INPUTS] for part in self._data["pretraining"])
+        return ReferenceData(self._scaled(inputs), labels)
 
     def continued(self, log: RoundLog, weights: np.ndarray) -> np.ndarray:
         """Return the model after more rounds, in which every client is honest."""
@@ -121,7 +130,7 @@ def measure_simulated(incident: Incident, clean: Incident, data_dir: Path) -> li
 
 def measure_family(archive: Archive, name: str, seed: int) -> list[Result]:
     """Measure one of the simulator's families of attacks."""
-    family = FAMILIES[name]
+    family = families.FAMILIES[name]
     return measure_simulated(archive.attacked(name, family, seed), archive.clean(family.world, seed), archive.data_dir)
 
 
@@ -129,6 +138,39 @@ def measure_task(archive: Archive, seed: int) -> list[Result]:
     """Measure a federation that does not classify. `lost` is in the task's own measure, times 100."""
     clean, attacked = task_federations.incidents(seed, archive.data_dir, archive.folder)
     return measure_simulated(attacked, clean, archive.data_dir)
+
+
+def measure_damage(archive: Archive, seed: int, name: str) -> Result:
+    """Return by how many points each model trails the run without cheating. After a refusal, the released one stays."""
+    federation, trial = Cheating(seed, archive.data_dir, name), Trial(seed, archive.data_dir)
+    paths = [one.record(archive.folder) for one in (federation, Cheating(seed, archive.data_dir, "none"))]
+    attacked, clean = (json.loads(path.with_suffix(".json").read_text()) for path in paths)
+    if not attacked["attackers"]:
+        return {}
+    with RoundLog(paths[0]) as log:
+        released, (inputs, labels) = max(log.rounds), (part.numpy() for part in trial.test)
+        acted = dict.fromkeys(map(str, attacked["attackers"]), range(federation.first_round, 1 + released))
+        history = History(log, released, Accusation.of(acted, ()))
+        probe, models = Probe(log, Network(log), inputs[:1], released), {"Released": None}
+        for model, reference in (("Repaired", None), ("Repaired, with labelled reference", trial.labelled)):
+            models[model] = restored(SimpleNamespace(probe=probe, reference=reference), history)[1]
+        answers = {
+            model: probe.network.evaluate(log.model(released) if weights is None else weights, inputs).argmax(axis=1)
+            for model, weights in models.items()
+        }
+    return {model: 100 * (clean["accuracy"] - np.mean(given == labels)) for model, given in answers.items()}
+
+
+def damage_rows(results: list[Result]) -> Iterator[dict[str, object]]:
+    """Yield each model's figures, for the runs in which the cheats cost over 2 points."""
+    for model in results[0]:
+        gaps = np.array([one[model] for one in results if one["Released"] > 2])
+        yield {
+            "Model": model,
+            "Within 2 points": f"{np.sum(gaps <= 2)} of {len(gaps)}",
+            "Mean points behind": f"{gaps.mean():.1f}",
+            "Made over 3 points worse": f"{sum(one[model] > one['Released'] + 3 for one in results)} of {len(results)}",
+        }
 
 
 def measure(archive: Archive, seed: int, *, is_full: bool) -> list[Result]:
@@ -192,12 +234,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--families", action="store_true")
     parser.add_argument("--tasks", action="store_true")
+    parser.add_argument("--untargeted", action="store_true")
     own, sys.argv[1:] = parser.parse_known_args()
     archive, arguments = archive_from_arguments(__doc__)
+    if own.untargeted:
+        results = [archive.result(f"damage_{case[0]}", partial(measure_damage, archive, *case)) for case in _DAMAGE]
+        print(markdown(list(damage_rows([one for one in results if one]))))
+        return
     if own.families:
         results = [
             result
-            for seed, name in product(arguments.seeds or FAMILY_SEEDS, FAMILIES)
+            for seed, name in product(arguments.seeds or families.REPORT_SEEDS, families.FAMILIES)
             for result in archive.result(f"repair-{name}_{seed}", partial(measure_family, archive, name, seed))
         ]
         print(markdown([row_of(results)]))

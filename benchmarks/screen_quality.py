@@ -28,8 +28,8 @@ from flaudit.roundlog import RoundLog
 from flaudit.simulation.run import TOOK
 
 _JUDGED = ["sign-flip", "scaling", "flipped-labels"]
-_CHEATS = cases(80_000, _JUDGED * 15) + cases(81_000, [name for name in ALL_CHEATS if name not in _JUDGED] * 4)
-_ODD = cases(82_000, [*ODDITIES, *GROUPS] * 3)
+_CHEATS = cases(83_000, _JUDGED * 15) + cases(84_000, [name for name in ALL_CHEATS if name not in _JUDGED] * 4)
+_ODD = cases(85_000, [*ODDITIES, *GROUPS] * 3)
 _SIMULATED = [(world, seed) for world in PLAIN_WORLDS for seed in families.REPORT_SEEDS]
 _ALPHA, _SHARES, _RECOVERIES = 0.01, (0.0, 0.25, 0.5, 0.75), 10
 

@@ -26,7 +26,7 @@ from flaudit.stages.settings import Inquiry
 
 KINDS = ("regression", "multi-label", "segmentation", "generation")
 TUNING_SEEDS, CALIBRATION_SEEDS = range(24), range(1000, 1040)
-REPORT_SEEDS = [seed for seed in range(3400, 3512) if KINDS[seed % len(KINDS)] != "generation"]
+REPORT_SEEDS = [seed for seed in range(3600, 3712) if KINDS[seed % len(KINDS)] != "generation"]
 """Generation is reported on a real model, from `task_language`."""
 SAMPLES = 10
 _VOCABULARY = 1000

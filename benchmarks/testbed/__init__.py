@@ -7,7 +7,7 @@ TUNING_SEEDS = [*range(6000, 6220), *range(8000, 8200)]
 """The method was designed, and its constants are fitted, on these."""
 CALIBRATION_SEEDS = range(10000, 10800)
 """Its p-values come from these."""
-REPORT_SEEDS = range(12000, 12200)
+REPORT_SEEDS = range(13000, 13200)
 """The published figures come from these, and nothing else looks at them."""
 ERRORS = 10
 """How many errors of each clean run the report investigates."""

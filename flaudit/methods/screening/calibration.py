@@ -11,7 +11,7 @@ from flaudit.errors import UsageError
 from flaudit.methods.influence.calibration import p_values_among
 from flaudit.support.records import Record
 
-METHOD = 3
+METHOD = 4
 """Raise it whenever the profiles, the traits, the judge or the signs change their numbers."""
 FILE_NAME = "calibration.json"
 _USUAL_SPELLS = 200  # The test bed has no more clients than this.

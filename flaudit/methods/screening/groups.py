@@ -67,7 +67,7 @@ class Sign(NamedTuple):
     floor: tuple[float, float]
 
 
-_HOLLOWNESS, _INFLATION = Score(attrgetter("hollowness"), 0.5, 0.5), Score(attrgetter("inflation"), 1.0, 0.3)
+_HOLLOWNESS, _INFLATION = Score(attrgetter("hollowness"), 0.5, 0.5), Score(attrgetter("inflation"), 1.0, 0.3, 0.7)
 _POISONS = {name: Score(partial(Signs.evidence_of, poison=name), 0.6, 0.4, 0.7) for name in POISONS}
 _POISONS["shots"] = Score(attrgetter("shots"), 0.0, 0.4, 0.7)  # One update can plant a backdoor.
 SIGNS = {
