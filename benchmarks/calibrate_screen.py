@@ -19,7 +19,7 @@ from flaudit.methods.screening.signs import Signs
 from flaudit.roundlog import RoundLog
 from flaudit.support.records import rounded
 
-_TESTBED, _TASKS = range(9000, 9160), task_seeds(range(2800, 2820))
+_TESTBED, _TASKS = [*range(9000, 9160), *range(12000, 12200)], task_seeds(range(2800, 2820))
 _LONE = [
     "fast",
     "large",
@@ -35,6 +35,7 @@ _LONE = [
     "sparse",
 ]
 _ODD = cases(61_000, _LONE * 4) + cases(62_000, [*GROUPS, *ODDITIES[:7], "none", "none", "none"] * 5)
+_ODD += cases(82_000, [*ODDITIES, *GROUPS] * 3)
 _SIMULATED = [(world, 254) for world in PLAIN_WORLDS[::2]]
 
 
