@@ -28,10 +28,11 @@ def restored(case: Case, history: History) -> tuple[Repair, Vector | None]:
         return Repair(status="unverified", reason=reason), settled.numpy()
     (tuning, testing), student = split(data), Student(case.probe.network, case.probe.task, data.inputs, settled)
     answers = student.answer(settled, tuning.inputs)
-    answers += _LEAD * torch.nn.functional.one_hot(data.labels[: len(answers)], answers.shape[1])
+    labels, expected = data.labels[: len(answers)], data.labels[len(answers) :]
+    answers += _LEAD * torch.nn.functional.one_hot(labels, answers.shape[1])
     taught = Lesson(student, tuning.inputs, answers).distil(history, settled, _RATE, is_aimed=False)
     was, now = (
-        float((student.answer(model, testing.inputs).argmax(dim=1) == testing.labels).float().mean())
+        float(student.answer(model, testing.inputs).argmax(dim=1).eq(expected).float().mean())
         for model in (history.released, taught)
     )
     reason = f"{done}, and trained on three quarters of the reference data."
