@@ -12,6 +12,7 @@ from flaudit.support.records import rounded
 
 _LEAD, _RATE = 4.0, 0.3
 """How many logits a label is taught to gain, and the size of a step."""
+_ENOUGH = 100  # Labelled inputs. Fewer teach a model less than they make it forget, and can verify nothing.
 
 
 def restored(case: Case, history: History) -> tuple[Repair, Vector | None]:
@@ -19,28 +20,33 @@ def restored(case: Case, history: History) -> tuple[Repair, Vector | None]:
     if (settled := history.settled()) is history.released:
         reason = "The damage has no target, and the other clients' last updates are missing or not finite."
         return Repair(status="failed", reason=f"{reason} Retrain without these clients."), None
-    done = "The damage has no target, so the model was rebuilt from the other clients' last updates"
-    if (data := case.reference) is None or data.labels is None:
-        reason = (
-            f"{done}. That does not make up for the learning that the damage prevented. Labelled inputs (--reference) "
-            "would make up for some, and test the result. Test it on real data before release."
-        )
-        return Repair(status="unverified", reason=reason), settled.numpy()
-    (tuning, testing), student = split(data), Student(case.probe.network, case.probe.task, data.inputs, settled)
-    answers = student.answer(settled, tuning.inputs)
-    labels, expected = data.labels[: len(answers)], data.labels[len(answers) :]
-    answers += _LEAD * torch.nn.functional.one_hot(labels, answers.shape[1])
-    taught = Lesson(student, tuning.inputs, answers).distil(history, settled, _RATE, is_aimed=False)
-    was, now = (
-        float(student.answer(model, testing.inputs).argmax(dim=1).eq(expected).float().mean())
-        for model in (history.released, taught)
+    reason = "The damage has no target, so the model was rebuilt from the other clients' last updates"
+    advice = (
+        f"That does not make up for the learning that the damage prevented. With {_ENOUGH} labelled inputs that cover "
+        "every class (--reference), flaudit could make up for some, and verify the result. Test it on real data."
     )
-    reason = f"{done}, and trained on three quarters of the reference data."
-    reason += f" Accuracy on the rest goes from {was:.1%} to {now:.1%}."
-    is_kept = now >= was - 0.01 - 1 / len(testing.inputs) and bool(taught.isfinite().all())
-    record = Repair(
-        status="verified" if is_kept else "failed",
-        reason=reason if is_kept else f"{reason} Retrain without these clients.",
-        evidence={"accuracy_lost": rounded(was - now)},
-    )
-    return record, taught.numpy() if is_kept else None
+    if (data := case.reference) is None or (labels := data.labels) is None:
+        return Repair(status="unverified", reason=f"{reason}. {advice}"), settled.numpy()
+    student = Student(case.probe.network, case.probe.task, data.inputs, settled)
+    answers, held = student.answer(settled, data.inputs), len(split(data)[0].inputs)
+
+    def hits(model: torch.Tensor) -> torch.Tensor:
+        return (student.answer(model, data.inputs).argmax(dim=1) == labels).float()
+
+    is_enough = len(labels) >= _ENOUGH and len(labels[:held].unique()) == answers.shape[1]
+    repaired, tested = settled, slice(None)
+    if is_enough:
+        answers += _LEAD * torch.nn.functional.one_hot(labels, answers.shape[1])
+        taught = Lesson(student, data.inputs[:held], answers[:held]).distil(history, settled, _RATE, is_aimed=False)
+        gains = (hits(taught) - hits(settled))[held:]
+        if gains.sum() > gains.norm() and taught.isfinite().all():  # A gain of over one standard error.
+            repaired, tested = taught, slice(held, None)
+            reason += ", and trained on three quarters of the reference data"
+    was, now = (hits(model)[tested] for model in (history.released, repaired))
+    reason += f". On {len(now)} reference inputs that it did not learn from, accuracy goes from {was.mean():.1%}"
+    reason, evidence = f"{reason} to {now.mean():.1%}.", {"accuracy_lost": rounded(float((was - now).mean()))}
+    if (was - now).sum() > 1 + len(now) / 100:
+        return Repair(status="failed", reason=f"{reason} Retrain without these clients.", evidence=evidence), None
+    if not is_enough:
+        return Repair(status="unverified", reason=f"{reason} {advice}", evidence=evidence), repaired.numpy()
+    return Repair(status="verified", reason=reason, evidence=evidence), repaired.numpy()
