@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import task_federations
 from incidents import Archive, Incident, archive_from_arguments
-from measures import traces
+from measures import cases_of
 from sklearn.linear_model import LogisticRegression
 from testbed import CALIBRATION_SEEDS, TUNING_SEEDS, attacks_of
 from testbed.federation import Federation
@@ -57,7 +57,8 @@ def examples_of(archive: Archive, incident: Incident, clean: Incident) -> dict[s
     for kind, (keep_every, errors, traps) in _KINDS.items():
         asked = incident.questions(has_traps * (traps if truth.attackers else errors))
         others = clean.questions(1) if truth.attackers and keep_every is None else []
-        for at, trace in enumerate(traces(archive, incident, asked + others, keep_every) if asked + others else ()):
+        cases = cases_of(archive, incident, asked + others, keep_every) if asked + others else ()
+        for at, trace in enumerate(case.trace for case in cases):
             if analysis := getattr(trace, kind):
                 clients, rounds = analysis.changes.clients, truth.rounds if at < len(asked) else ()
                 attackers = np.isin(clients, truth.attackers) if clients else np.array([bool(truth.attackers)])

@@ -14,7 +14,6 @@ from flaudit.findings.schema import Similarity
 from flaudit.methods.cooccurrence import count_appearances
 from flaudit.methods.ensemble import vote_on_rounds
 from flaudit.methods.flforensics import cluster_clients, influence
-from flaudit.methods.influence.tracing import Trace
 from flaudit.roundlog import RoundLog, create_log
 from flaudit.roundlog.writer import Preamble
 from flaudit.stages.attribution import ensure_attribution
@@ -50,10 +49,10 @@ def traced(
         yield case
 
 
-def traces(
+def cases_of(
     archive: Archive, incident: Incident, questions: Sequence[dict[str, Any]], keep_every: int | None = None
-) -> Iterator[Trace]:
-    """Yield the trace for each question that can be judged. They share one pass over the log.
+) -> Iterator[CaseFile]:
+    """Yield the case for each question that can be judged. They share one pass over the log.
 
     A question holds fields of an `Inquiry`. Its `sample` may be an array.
     """
@@ -67,7 +66,7 @@ def traces(
             shared = {"released": released, "cache_dir": folder, "threads": archive.threads, "trust_scale": True}
             inquiries.append(Inquiry(**question | shared | {"sample": sample}))
         cases = scanned_cases(log, inquiries, with_pushes=False)
-        yield from (case.trace for case in cases if isinstance(case, CaseFile))
+        yield from (case for case in cases if isinstance(case, CaseFile))
 
 
 def tracing_result(case: CaseFile, incident: Incident) -> Result:

@@ -12,12 +12,12 @@ import numpy as np
 import task_federations
 import task_language
 from incidents import Archive, archive_from_arguments
-from measures import Result, traces
+from measures import Result, cases_of
 from tables import markdown
 from task_federations import TaskIncident
 
 from flaudit.evaluation.evaluate import precision_recall_f1
-from flaudit.methods.influence.verdict import verdict_of
+from flaudit.methods.influence.records import verdict_on
 from flaudit.model.tensors import for_analysis
 from flaudit.roundlog import RoundLog
 from flaudit.stages.casefile import open_case
@@ -27,8 +27,8 @@ from flaudit.stages.settings import DEFAULT_ALPHA
 def investigated(archive: Archive, incident: TaskIncident, count: int) -> list[Result]:
     """Ask about each of the first few traps. They share one pass over the log."""
     questions, attackers, results = incident.questions(count), incident.truth.attackers, []
-    for trace in traces(archive, incident, questions) if questions else ():
-        verdict, analysis = verdict_of(trace, DEFAULT_ALPHA), trace.updates
+    for case in cases_of(archive, incident, questions) if questions else ():
+        verdict, analysis = verdict_on(case, DEFAULT_ALPHA), case.trace.updates
         named = set(np.compress(analysis.p_values <= DEFAULT_ALPHA, analysis.changes.clients))
         scores = {"attacker_f1": precision_recall_f1(named, attackers)[2], "innocents": len(named - set(attackers))}
         results.append({"verdict": verdict.verdict, "evidence": verdict.evidence} | scores)

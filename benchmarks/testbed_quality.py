@@ -6,7 +6,7 @@ python benchmarks/testbed_quality.py --data-dir DIR --cache DIR
 from functools import partial
 
 from incidents import Archive, archive_from_arguments
-from measures import Result, traced, traces, tracing_result
+from measures import Result, cases_of, traced, tracing_result
 from quality_tables import alpha_rows, clean_rows, overall_row
 from tables import markdown
 from testbed import ERRORS, REPORT_SEEDS, attacks_of
@@ -14,7 +14,7 @@ from testbed.drawing import draw_attack
 from testbed.federation import Federation
 
 from flaudit.errors import InsufficientEvidenceError, InvalidInputError
-from flaudit.methods.influence.verdict import verdict_of
+from flaudit.methods.influence.records import verdict_on
 from flaudit.roundlog import RoundLog
 from flaudit.simulation.run import TOOK
 from flaudit.stages.settings import DEFAULT_ALPHA
@@ -44,7 +44,7 @@ def measure_clean(archive: Archive, federation: Federation) -> list[Result]:
     incident = federation.incident(archive.folder, 0)
     about = {"kind": federation.world.quirk, "drift": federation.world.drift, "evidence": "updates"}
     try:
-        verdicts = [verdict_of(trace, DEFAULT_ALPHA) for trace in traces(archive, incident, incident.questions(ERRORS))]
+        verdicts = [verdict_on(case, DEFAULT_ALPHA) for case in cases_of(archive, incident, incident.questions(ERRORS))]
     except (InsufficientEvidenceError, InvalidInputError):
         return [about | _REFUSED]
     return [

@@ -41,6 +41,9 @@ class Case(Protocol):
     def is_untargeted(self, accused: Mapping[str, Collection[int]]) -> bool:
         """Return whether these clients' updates in these rounds are known to do damage that can have no target."""
 
+    def is_damaged(self) -> bool:
+        """Return whether updates that harm the model at large were sent shortly before its release."""
+
 
 class Candidate(NamedTuple):
     """A model that might be the repair. `strength` says how much of a direction was taken out of it."""

@@ -27,7 +27,7 @@ _PROFILE = 2
 _SIDE, _WINDOW = 24, 768  # A window's usual number of rows, and its values.
 _UNITS, _MIXES = 256, 8
 _ANSWERS, _FEATURES = 32, 48  # The corner of the last layer that is kept.
-_NEAR = 12  # Stretches.
+NEAR = 12  # Stretches.
 _WORTH_THREADS = 10**5  # Parameters. With fewer, threads would only queue for Python's lock.
 
 
@@ -65,7 +65,7 @@ def profiles_near(log: RoundLog, rounds: Collection[int], cache_dir: Path | None
         return int(np.maximum(stretch.before + 1 - wanted, wanted - stretch.after).clip(min=0).min()), -stretch.row
 
     nearest = []
-    for stretch in sorted(sorted(_all_stretches(log), key=distance)[:_NEAR]):
+    for stretch in sorted(sorted(_all_stretches(log), key=distance)[:NEAR]):
         nearest.append(stretch._replace(row=row))
         row = nearest[-1].rows.stop
     return _kept(log, nearest, [stretch.after for stretch in nearest], cache_dir, threads, None)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Container, Iterable
 
 from flaudit.errors import UsageError
 from flaudit.findings.schema import ClientFinding, Finding, RoundFinding, Verdict
+from flaudit.methods.interface import Case
 from flaudit.roundlog import RoundLog
 from flaudit.roundlog.attendance import attendance_of
 
@@ -33,12 +34,10 @@ def named_rounds(log: RoundLog, released: int, rounds: Iterable[int]) -> list[Fi
     return [*judged, _decision("the attack rounds")]
 
 
-def named_clients(
-    log: RoundLog, released: int, clients: Iterable[str], attack_rounds: Collection[int]
-) -> list[Finding]:
+def named_clients(case: Case, clients: Iterable[str], attack_rounds: Collection[int]) -> list[Finding]:
     """Return a record for each sender, flagged if it is named, and the verdict."""
-    named, sent = dict.fromkeys(clients), attendance_of(log, released).sent
-    check_clients(named, sent, released)
+    named, sent = dict.fromkeys(clients), attendance_of(case.log, case.released).sent
+    check_clients(named, sent, case.released)
     judged = [
         ClientFinding(
             client=client,
@@ -49,7 +48,11 @@ def named_clients(
         )
         for client, numbers in sent.items()
     ]
-    return [*judged, _decision("the clients")]
+    verdict = _decision("the clients")
+    if case.is_untargeted({one.client: one.rounds for one in judged if one.flagged}):
+        reason = f"{verdict.reason} A screen of their updates shows untargeted damage, and not a trigger."
+        verdict = verdict.model_copy(update={"reason": reason, "evidence": verdict.evidence | {"kind": "untargeted"}})
+    return [*judged, verdict]
 
 
 def _decision(named: str) -> Verdict:

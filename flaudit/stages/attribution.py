@@ -45,7 +45,7 @@ def _run(case: CaseFile, judgement: Judgement, attribution: Attribution) -> None
     is_default = attribution.method == "default" and judgement.clients is None
     ensure_detection(case, judgement, _detection_for(attribution), must_be_current=is_default)
     if judgement.clients is not None:
-        named = named_clients(case.log, case.released, judgement.clients, set(case.findings.flagged_rounds))
+        named = named_clients(case, judgement.clients, set(case.findings.flagged_rounds))
         case.add(_COMMAND, {"method": "analyst", "clients": judgement.clients}, named)
         return
     params = default_params(case, judgement) if is_default else attribution.options()

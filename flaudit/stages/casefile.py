@@ -203,6 +203,13 @@ class CaseFile:
         key = frozenset((client, number) for client, rounds in accused.items() for number in rounds)
         return self._once(key, partial(is_untargeted, self.log, accused, self.inquiry.cache_dir, self.inquiry.threads))
 
+    def is_damaged(self) -> bool:
+        """Return whether a screen of the released model's last few rounds finds harmful updates."""
+        from flaudit.methods.screening.alerts import is_damaged
+
+        screen = partial(is_damaged, self.log, self.released, self.inquiry.cache_dir, self.inquiry.threads)
+        return self._once(("damage", self.released), screen)
+
     def scans_of(self, inputs: AnyArray) -> Iterator[Scan]:
         """Yield a control's scan for each of these inputs, with as few passes as memory allows."""
         from flaudit.behaviour.probe import Probe

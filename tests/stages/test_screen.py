@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def run(tmp_path_factory):
     def simulated(attack):
         folder = tmp_path_factory.mktemp(attack)
         settings = Federation(**SILO), Attack(attack=attack), Server(weighting="size")
-        simulate(folder / "log", *settings, truth=folder / "truth.json", threads=1)
+        simulate(folder / "log", *settings, truth=folder / "truth.json", trap=folder / "trap.pt", threads=1)
         return folder / "log", set(map(str, json.loads((folder / "truth.json").read_text())["attackers"]))
 
     return simulated
@@ -202,6 +203,25 @@ def test_untargeted_damage_is_mended_from_the_others_updates(run, tmp_path, monk
     monkeypatch.setattr(accusation.History, "read", lambda self, change: np.nan * self.released.numpy())
     (unchanged,) = repair(log, tmp_path / "unchanged.pt", *asked).of(Repair)
     assert (unchanged.status, unchanged.path) == ("failed", None)
+
+
+@pytest.mark.parametrize("keep", [lambda labels: np.arange(len(labels)) < 20, lambda labels: labels < 5])
+def test_few_or_one_sided_labels_neither_teach_nor_verify_a_restored_model(run, tmp_path, keep):
+    (log, attackers), (inputs, labels) = run("noise"), load_dataset("digits").test
+    np.save(tmp_path / "sample.npy", inputs[:1])
+    np.savez(tmp_path / "clean.npz", x=inputs[keep(labels)], y=labels[keep(labels)])
+    inquiry, named = Inquiry(sample=[tmp_path / "sample.npy"]), Judgement(clients=[*attackers])
+    blind = repair(log, tmp_path / "blind.safetensors", inquiry, named)
+    seen = repair(log, tmp_path / "seen.safetensors", replace(inquiry, reference=tmp_path / "clean.npz"), named)
+    assert [(one.status, one.sha256) for one in seen.of(Repair)] == [("unverified", blind.of(Repair)[0].sha256)]
+    assert "shows untargeted damage" in blind.verdict.reason
+
+
+@pytest.mark.parametrize("attack", ["sign-flip", "ipm", "flipped-labels"])
+def test_error_of_a_damaged_model_is_not_called_ordinary(run, attack):
+    log = run(attack)[0]
+    verdict = attribute(log, Inquiry(sample=log.with_name("trap.pt"))).verdict
+    assert (verdict.verdict, "untargeted damage" in verdict.reason) == ("inconclusive", True)
 
 
 def test_long_log_is_compared_era_by_era(run, monkeypatch):

@@ -19,6 +19,10 @@ from flaudit.roundlog.attendance import attendance_of
 from flaudit.support.records import rounded
 
 _ROUND = attrgetter("round")
+_DAMAGED = (
+    "A screen of the last rounds finds updates that harm the model at large, so untargeted damage may be the cause. "
+    "`flaudit screen` says whose they are."
+)
 
 
 def judge_rounds(case: Case, alpha: float) -> Iterator[Finding]:
@@ -34,7 +38,7 @@ def judge_rounds(case: Case, alpha: float) -> Iterator[Finding]:
     rounds = heapq.merge(map(RoundFinding.from_json, by_updates), _steps(trace, alpha), key=_ROUND)
     for _, (first, *by_step) in groupby(rounds, _ROUND):
         yield by_step[0] if by_step and not first.flagged else first
-    yield _verdict(case, alpha)
+    yield verdict_on(case, alpha)
 
 
 def judge_clients(case: Case, alpha: float) -> Iterator[Finding]:
@@ -44,7 +48,7 @@ def judge_clients(case: Case, alpha: float) -> Iterator[Finding]:
     """
     trace, step, rounds = case.trace, case.findings.step("detect-rounds"), set(case.findings.flagged_rounds)
     detector = step.params.get("method") if step else None
-    verdict = None if detector in ("default", "analyst") else _verdict(case, alpha)
+    verdict = None if detector in ("default", "analyst") else verdict_on(case, alpha)
     rounds = rounds if verdict is None or verdict.verdict == "backdoor" else set()
     blind = rounds & {number for stretch in trace.blind_stretches for number in stretch.recorded(case.log)}
     # Who attended the attack rounds counts for no more than the evidence that there was an attack.
@@ -63,8 +67,12 @@ def judge_clients(case: Case, alpha: float) -> Iterator[Finding]:
         yield Skipped(reason="no-attribution", detail=f"Nobody can be named for the attack rounds: {cause}.")
 
 
-def _verdict(case: Case, alpha: float) -> Verdict:
+def verdict_on(case: Case, alpha: float) -> Verdict:
+    """Return the tracing's verdict, with what a screen adds: damage at large is no backdoor, and no ordinary error."""
     verdict, analysis, accused = verdict_of(case.trace, alpha), case.trace.updates, defaultdict(set)
+    if verdict.verdict != "backdoor" and analysis is not None and case.is_damaged():
+        doubt = verdict.reason if verdict.verdict == "inconclusive" else "No update stands out for this answer."
+        return verdict.model_copy(update={"verdict": "inconclusive", "reason": f"{doubt} {_DAMAGED}"})
     updates = case.trace.all_updates
     for at in np.flatnonzero(analysis.flagged(alpha)) if analysis else ():
         accused[updates.clients[updates.senders[at]]].add(int(updates.rounds[at]))

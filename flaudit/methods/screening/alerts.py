@@ -14,10 +14,11 @@ from flaudit.methods.screening.groups import SIGNS, Group, groups_of
 from flaudit.methods.screening.history import History, places_by
 from flaudit.methods.screening.judge import POISONS
 from flaudit.methods.screening.originality import SOURCES
+from flaudit.methods.screening.settings import Screening
 from flaudit.methods.screening.signs import Signs
 from flaudit.roundlog import RoundLog
 from flaudit.scan.changes import Indices, Numbers
-from flaudit.scan.profiles import profiles_near
+from flaudit.scan.profiles import NEAR, profiles_near
 from flaudit.support.records import rounded
 
 _PLAIN = {"accord": "peer_cosine", "growth_2": "weight_cosine", "curvature": "response_cosine"}
@@ -74,6 +75,13 @@ def is_untargeted(
     is_aimless |= ~signs.is_trained & (np.isin(source, ("empty", "replayed")) | (is_faint & (source == "crafted")))
     has_aim = is_accused & (backdoor > np.maximum(ascent, wrong_labels).clip(min=0) + 2)
     return bool(is_aimless[is_accused].sum() > max(is_accused.sum() / 2, 10 * has_aim.sum()))
+
+
+def is_damaged(log: RoundLog, released: int, cache_dir: Path | None = None, threads: int | None = None) -> bool:
+    """Return whether a screen of the last few rounds before a model finds harmful updates."""
+    history = History(profiles_near(log, range(1 + released - NEAR, 1 + released), cache_dir, threads))
+    alerts = alerts_of(history, Screening.alpha) if len(history.clients) >= MIN_PEERS else []
+    return any(alert.kind == "harmful" and min(alert.rounds) <= released for alert in alerts)
 
 
 def _alerts_by(name: str, signs: Signs, group: Group) -> Iterator[Alert]:
