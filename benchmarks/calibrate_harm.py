@@ -4,17 +4,20 @@ python benchmarks/calibrate_harm.py --data-dir DIR --cache DIR
 """
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from families import FAMILIES
 from incidents import archive_from_arguments
-from repair_quality import OURS, results_of
+from repair_quality import OURS, measure_family, results_of
 from scipy.stats import spearmanr
 from sklearn.linear_model import QuantileRegressor
 
 from flaudit.methods.removal.harm import COEFFICIENTS, plain_loss, terms
 
-SEEDS, ENDS = [*range(6000, 6130), *range(12000, 12200)], (0.04, 0.96)
+SEEDS, FAMILY_SEED = [*range(6000, 6030), *range(12000, 12200)], 240
+ENDS = 0.04, 0.96
 """The ends lie a little further out than 5% and 95%, since a fit flatters the cases that it has seen."""
 
 
@@ -22,8 +25,12 @@ def main() -> None:
     """Measure, fit, and say how well the estimate follows the true loss."""
     archive, arguments = archive_from_arguments(__doc__)
     results, fitted = list(results_of(archive, arguments.seeds or SEEDS, is_full=False)), {}
+    for family in FAMILIES:  # Their models have converged, as few of the test bed's have.
+        job = partial(measure_family, archive, family, FAMILY_SEED, is_full=False)
+        results += [one | {"repair": "default"} for one in archive.result(f"harm-{family}_{FAMILY_SEED}", job)]
     for name, is_real in OURS.items():
-        own = [one for one in results if one["repair"] == name]
+        # A repair that may leave the backdoor is refused, whatever its interval.
+        own = [one for one in results if one["repair"] == name and one["trigger_dead"]]
         signs = [terms(one["correction"], one["entanglement"]) for one in own]
         lost, plain = np.array([(one["lost"] / 100, plain_loss(one["regret"])) for one in own]).T
         ends = [QuantileRegressor(quantile=end, alpha=0).fit(signs, lost - plain) for end in ENDS]

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,9 +37,7 @@ from flaudit.datasets.catalogue import IN_FOLDERS
 from flaudit.evaluation import performance
 from flaudit.evaluation.tasks import task_of
 from flaudit.methods.catalogue import REPAIRERS, load
-from flaudit.methods.interface import Candidate
 from flaudit.methods.removal.accusation import Accusation, History
-from flaudit.methods.removal.candidates import distilled
 from flaudit.methods.removal.checks import Checker
 from flaudit.methods.removal.choice import choose
 from flaudit.methods.removal.restoring import restored
@@ -91,16 +89,16 @@ def default_repair(
 ) -> tuple[np.ndarray, Result]:
     """Return the chosen model or, if all are refused, the first one tried, with the results of its tests.
 
-    The interval is fitted on the distilled candidate alone, since every attack has one.
+    The interval is fitted on the first candidate alone, since the interval decides whether another is tried.
     """
     made, candidates = [], load(REPAIRERS, "default")(case, accusation, checker)
-    candidates = candidates if is_full else [Candidate("distilled", distilled(checker))]
+    candidates = islice(candidates, None if is_full else 1)
     record, written = choose((made.append(one) or one for one in candidates), checker)
     at = 0 if written is None else -1
     return made[at].weights, record.evidence["candidates"][at] | {"is_written": written is not None}
 
 
-def measure_simulated(incident: Incident, clean: Incident, data_dir: Path) -> list[Result]:
+def measure_simulated(incident: Incident, clean: Incident, data_dir: Path, *, is_full: bool = True) -> list[Result]:
     """Return the same as `measure` for the default repair without data, if the simulator's attack took."""
     truth = incident.truth
     if (truth.attack_success or 0) < TOOK or not len(incident.traps):
@@ -121,17 +119,18 @@ def measure_simulated(incident: Incident, clean: Incident, data_dir: Path) -> li
             success = performance.attack_success(model, dataset.test, truth.backdoor, task)
             return 100 * np.array([performance.accuracy(model, dataset.test, task), success])
 
-        repaired, facts = default_repair(case, accusation, Checker(case, accusation))
+        repaired, facts = default_repair(case, accusation, Checker(case, accusation), is_full=is_full)
         now, released, retrained = map(
             quality, (repaired, case.log.model(truth.released), without.model(truth.released))
         )
     return [facts | {"task": dataset.task, "lost": released[0] - now[0], "left": now[1] - retrained[1]}]
 
 
-def measure_family(archive: Archive, name: str, seed: int) -> list[Result]:
+def measure_family(archive: Archive, name: str, seed: int, *, is_full: bool = True) -> list[Result]:
     """Measure one of the simulator's families of attacks."""
     family = families.FAMILIES[name]
-    return measure_simulated(archive.attacked(name, family, seed), archive.clean(family.world, seed), archive.data_dir)
+    incidents = archive.attacked(name, family, seed), archive.clean(family.world, seed)
+    return measure_simulated(*incidents, archive.data_dir, is_full=is_full)
 
 
 def measure_task(archive: Archive, seed: int) -> list[Result]:
@@ -263,8 +262,9 @@ def main() -> None:
     for name in OURS:
         group, networks = by_repair[name], sorted({one["network"] for one in results})
         print(markdown([{name: kind} | row_of([one for one in group if one["network"] == kind]) for kind in networks]))
-        low, high = 100 * np.array([one["expected_loss"] for one in group]).T
-        lost = np.array([one["lost"] for one in group])
+        judged = [one for one in group if one["trigger_dead"]]
+        low, high = 100 * np.array([one["expected_loss"] for one in judged]).T
+        lost = np.array([one["lost"] for one in judged])
         held, tracking = (low <= lost) & (lost <= high), spearmanr(low + high, lost).statistic
         print(
             f"The interval's median width is {np.median(high - low):.1f}; its middle ranks the loss at {tracking:.2f}."

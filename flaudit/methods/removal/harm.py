@@ -64,7 +64,7 @@ def plain_loss(regret: float) -> float:
 
 def terms(correction: float, entanglement: float) -> tuple[float, float]:
     """Return what the interval is linear in, besides that. The arguments are those of `Checks`."""
-    return correction**0.5, entanglement
+    return correction**0.5, entanglement**0.5
 
 
 def expected_loss(regret: float, correction: float, entanglement: float, *, is_real: bool) -> tuple[float, float]:
