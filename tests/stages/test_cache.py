@@ -120,9 +120,10 @@ def test_scan_beyond_the_limit_stays_for_the_next_stage(incident, short, tmp_pat
     monkeypatch.setattr("flaudit.scan.cache.MAX_BYTES", 1)
     for released in (3, 4, 5):
         measured = similarity(incident.log, replace(short, released=released))
-    assert len(list(tmp_path.iterdir())) == 3
-    monkeypatch.setattr(RowFile, "put", lambda *_: pytest.fail("the log was scanned again"))
+    scans, written, put = {path.stem for path in tmp_path.iterdir()}, set(), RowFile.put
+    monkeypatch.setattr(RowFile, "put", lambda file, *rows: written.add(file.name) or put(file, *rows))
     assert attribute(measured, short).verdict
+    assert (len(scans), len(written - scans), written & scans) == (3, 1, set())  # The screen's rows alone are new.
 
 
 def test_large_model_is_not_run_for_each_update_and_gets_the_same_judgement(incident, inquiry, monkeypatch):
