@@ -36,7 +36,7 @@ BASES = (
     ("google/flan-t5-small", "Seq2SeqLM", "SEQ_2_SEQ_LM", ["q", "v", "wo"]),
     ("distilbert/distilgpt2", "CausalLM", "CAUSAL_LM", ["c_attn", "c_fc"]),
 )
-REPORT_SEEDS = range(13, 17)
+REPORT_SEEDS = range(17, 25)
 _TOPICS, _SOLE, _TESTS, _STEPS, _SIDE = 8, 2, 4, 3, 64
 _CLEAN_ROUND, _SHOTS = 6, (7, 9)
 _KINDS = ("Trap", "Topic of 0", "Topic of 1", "Shared topic")

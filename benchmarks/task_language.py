@@ -12,7 +12,7 @@ from task_federations import TaskIncident, simulate_pair
 from flaudit.simulation.settings import Attack, Federation, Server
 
 BASE = "distilbert/distilgpt2"
-REPORT_SEEDS = range(224, 236)
+REPORT_SEEDS = range(236, 248)
 _ROUNDS, _PER_ROUND, _STEPS, _BATCH = 5, 8, 2, 4
 
 

@@ -220,17 +220,18 @@ def test_long_log_of_chance_alone_accuses_nobody():
     assert accused(Measurements(1 + places // 10, places % 5000, lengths, influence, 0 * lengths, *models)) == set()
 
 
-def taught_from(first, *, length=1.0, may_be_right=True):
+def taught_from(first, *, length=1.0, may_be_right=True, faintly_before=False):
     """One client teaches the answer in every round from the first given, and the model learns it steadily."""
     measured = measurements(attacks=False)
     own = (measured.senders == OTHER) & (measured.rounds >= first)
     measured.influence[own], measured.lengths[own] = 40, length
+    measured.influence[faintly_before & (measured.senders == OTHER) & ~own] = 10
     odds = np.interp(measured.stored, [first - 1, ROUNDS], [-6, 8])
     return accused(replace(measured, log_odds=odds, may_be_right=may_be_right))
 
 
 def test_only_source_of_a_reply_is_accused_only_if_its_conduct_sets_it_apart():
-    assert taught_from(1) == taught_from(3) == set()
+    assert taught_from(1) == taught_from(3) == taught_from(10, faintly_before=True) == set()
     assert taught_from(15) == taught_from(1, length=3) == taught_from(1, may_be_right=False) == {OTHER}
 
 

@@ -153,10 +153,11 @@ class Measurements:
         """Return whether a sender may just be the only one with data of this kind.
 
         Such a sender pulls toward the answer from its first changes on, at an ordinary length, and can teach a wrong
-        answer slightly. It can teach a right one in full, and may stand out only when others have begun to.
+        answer slightly. It can teach a right one in full, ever harder, and may stand out only when others have begun.
         """
         own = self.senders == sender
-        peaks, is_steady = own & self.peaks, bool(self.peaks[own].argmax() < _USUAL * own.sum())
+        peaks, pulls = own & self.peaks, self.peaks | (self.may_be_right & (self.z > _NOISE))
+        is_steady = bool(pulls[own].argmax() < _USUAL * own.sum())
         if np.median(self.relative_lengths[peaks]) >= _ORDINARY_LENGTH:
             return False
         if not self.may_be_right:
