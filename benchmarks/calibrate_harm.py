@@ -16,8 +16,8 @@ from sklearn.linear_model import QuantileRegressor
 
 from flaudit.methods.removal.harm import COEFFICIENTS, plain_loss, terms
 
-SEEDS, FAMILY_SEED = [*range(6000, 6030), *range(12000, 12200)], 240
-ENDS = 0.04, 0.96
+SEEDS, FAMILY_SEED = [*range(6000, 6030), *range(12000, 12200), *range(13000, 13200)], 240
+ENDS = 0.03, 0.97
 """The ends lie a little further out than 5% and 95%, since a fit flatters the cases that it has seen."""
 
 

@@ -26,7 +26,7 @@ from incidents import Archive, Incident, archive_from_arguments
 from measures import Result
 from scipy.stats import spearmanr
 from tables import markdown
-from testbed import REPORT_SEEDS, attacks_of
+from testbed import attacks_of
 from testbed.drawing import draw_attack
 from testbed.federation import Federation
 
@@ -49,6 +49,7 @@ from flaudit.stages.settings import Inquiry, Remedy
 
 REFERENCE_INPUTS, LATER_ROUNDS, CONTINUED = 200, 10, 6
 """Training goes on after the repair for one seed in `CONTINUED`."""
+REPORT_SEEDS, FAMILY_SEEDS = range(14000, 14200), [277]
 OURS = {"default": False, "default, with reference": True}
 _RIVALS = {
     "rollback": Remedy(method="rollback"),
@@ -243,7 +244,7 @@ def main() -> None:
     if own.families:
         results = [
             result
-            for seed, name in product(arguments.seeds or families.REPORT_SEEDS, families.FAMILIES)
+            for seed, name in product(arguments.seeds or FAMILY_SEEDS, families.FAMILIES)
             for result in archive.result(f"repair-{name}_{seed}", partial(measure_family, archive, name, seed))
         ]
         print(markdown([row_of(results)]))

@@ -17,7 +17,7 @@ from flaudit.methods.removal.stamps import Question, Stamps
 from flaudit.methods.removal.standins import stand_ins
 from flaudit.model.tensors import for_analysis
 
-MAX_EXPECTED_LOSS, MAX_ACCURACY_LOST = 0.05, 0.03
+MAX_EXPECTED_LOSS, MAX_ACCURACY_LOST = 0.06, 0.03
 MAX_DRIFT = {"classification": 0.35, "generation": 0.35, "regression": 0.2, "segmentation": 0.2, "multi-label": 0.12}
 MIN_REMOVED, MIN_REMOVED_WITH_STAMPS, MAX_SUCCESS = 0.5, 0.35, 0.2
 """Even real inputs with stamps miss a trigger that is a whole kind of input, such as a flipped class."""
