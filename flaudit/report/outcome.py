@@ -116,5 +116,5 @@ def expected_loss(result: Repair | Erasure) -> str:
     """Return a sentence on what a new model is expected to lose, if one was written and that was estimated."""
     match result.evidence.get("expected_loss"):
         case [int() | float() as low, int() | float() as high] if result.sha256:
-            return f"Expect its accuracy to change by {-100 * high:+z.1f} to {-100 * low:+z.1f} points, 9 times in 10."
+            return f"Expect its accuracy to change by {-100 * high:+z.1f} to {-100 * low:+z.1f} points, 8 times in 10."
     return ""

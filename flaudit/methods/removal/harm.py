@@ -68,7 +68,7 @@ def terms(correction: float, entanglement: float) -> tuple[float, float]:
 
 
 def expected_loss(regret: float, correction: float, entanglement: float, *, is_real: bool) -> tuple[float, float]:
-    """Return an interval that holds a classifier's loss of accuracy nine times in ten. A gain is below 0."""
+    """Return an interval for a classifier's loss of accuracy, fitted to hold nine times in ten. A gain is below 0."""
     ends = np.array(_coefficients()["reference" if is_real else "stand-ins"])
     low, high = plain_loss(regret) + ends @ (1, *terms(correction, entanglement))
     return float(max(-1, min(low, high))), float(min(1, high))
